@@ -153,9 +153,3 @@ macro_rules! ensure_valid {
     };
 }
 pub(crate) use ensure_valid;
-
-/// An error with its sources, on one line.
-pub(crate) fn format_error_chain(error: &(dyn std::error::Error + 'static)) -> String {
-    let sources = std::iter::successors(Some(error), |error| error.source());
-    sources.map(ToString::to_string).collect::<Vec<_>>().join(": ")
-}

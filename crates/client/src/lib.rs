@@ -30,7 +30,6 @@ mod memory;
 mod metrics;
 mod model;
 mod options;
-mod poller;
 mod read_through;
 mod retention;
 mod session;

@@ -15,10 +15,10 @@ use futures_util::future::BoxFuture;
 use hashlink::LruCache;
 use parking_lot::Mutex;
 
+pub use agemem_postgres::SocketPoller;
 pub use arguments::ArgumentError;
 pub use calls::convert_memory_attributes;
 
-pub use crate::poller::SocketPoller;
 use crate::{
     CacheClient, Client, Config, Cursor, EntryBody, Error, Follower, LoadTicket, NewEntry, Result,
     Session,

@@ -7,13 +7,13 @@ use bytes::Bytes;
 use sha2::{Digest, Sha256};
 use tokio_postgres::Row;
 
-use super::batch::BatchRequest;
-use super::connection::Sql;
-use super::pool::{Pool, RETRY_TIMEOUT, StatementKind};
-use super::record::Record;
 use super::{Store, WriteTarget};
 use crate::model::{EntryBatch, Head, SessionRef, generate_id};
 use crate::{Cursor, Error, Result};
+use agemem_postgres::BatchRequest;
+use agemem_postgres::Record;
+use agemem_postgres::Sql;
+use agemem_postgres::{Pool, RETRY_TIMEOUT, StatementKind};
 
 /// Larger appends do not share a statement.
 const MAX_BATCHED_ENTRIES: usize = 64;
@@ -72,12 +72,17 @@ impl AppendRequest {
     }
 }
 
-impl BatchRequest for Arc<AppendRequest> {
+pub(super) struct BatchedAppend(Arc<AppendRequest>);
+
+impl BatchRequest for BatchedAppend {
     /// `None` if the session is locked or has another owner.
-    type Response = Option<Appended>;
+    type Response = Result<Option<Appended>>;
     const MAX_BATCH_SIZE: usize = 64;
 
-    async fn run_batch(pool: &Pool, requests: &[Self]) -> Result<Vec<Option<Appended>>> {
+    async fn run_batch(
+        pool: &Pool,
+        requests: &[Self],
+    ) -> agemem_postgres::Result<Vec<Self::Response>> {
         const SQL: &str = "select agemem.append_to_sessions($1, $2, $3, $4, $5, $6, $7, $8)";
         let (mut ids, mut bodies, mut tokens) = (Vec::new(), Vec::new(), Vec::new());
         let (tenants, session_ids, owners, call_ids, entry_ends): (
@@ -88,7 +93,7 @@ impl BatchRequest for Arc<AppendRequest> {
             Vec<_>,
         ) = (requests.iter())
             .map(|request| {
-                let AppendRequest { session, entries, call_id, .. } = &**request;
+                let AppendRequest { session, entries, call_id, .. } = &*request.0;
                 ids.extend(entries.ids.iter().map(String::as_str));
                 bodies.extend(entries.bodies.iter().map(|body| &body[..]));
                 tokens.extend_from_slice(&entries.tokens);
@@ -105,11 +110,12 @@ impl BatchRequest for Arc<AppendRequest> {
             tenants => TEXT_ARRAY, session_ids => TEXT_ARRAY, owners => TEXT_ARRAY, call_ids => TEXT_ARRAY,
             entry_ends => INT4_ARRAY, ids => TEXT_ARRAY, bodies => BYTEA_ARRAY, tokens => INT4_ARRAY,
         ];
-        pool.run_query(SQL, params, StatementKind::Append)
+        Ok(pool
+            .run_query(SQL, params, StatementKind::Append)
             .await?
             .iter()
             .map(decode_appended)
-            .collect()
+            .collect())
     }
 }
 
@@ -131,6 +137,7 @@ impl Store {
         request: &Arc<AppendRequest>,
         likely_cursor: Option<Cursor>,
     ) -> Result<Appended> {
+        self.ensure_schema().await?;
         let started_at = Instant::now();
         let mut batched = Ok(None);
         if request.is_batchable() {
@@ -143,7 +150,12 @@ impl Store {
                 batched = self.append_at_known_cursor(request, &cursor).await;
             }
             if matches!(batched, Ok(None)) {
-                batched = self.append_batcher.submit_request(request.clone()).await;
+                batched = self
+                    .append_batcher
+                    .submit_request(BatchedAppend(request.clone()))
+                    .await
+                    .map_err(Error::from)
+                    .flatten();
             }
         }
         let first_attempt = match batched {

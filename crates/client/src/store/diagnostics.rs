@@ -15,7 +15,7 @@ pub(crate) struct ServerSettings {
 impl Store {
     /// Connects, and leaves the schema alone.
     pub(crate) async fn check_connection(&self) -> Result<()> {
-        self.pool.checkout_connection().await.map(drop)
+        Ok(self.pool.checkout_connection().await.map(drop)?)
     }
 
     pub(crate) async fn read_server_settings(&self) -> Result<ServerSettings> {

@@ -3,13 +3,13 @@
 use bytes::Bytes;
 use tokio_postgres::Row;
 
-use super::batch::BatchRequest;
-use super::connection::{Params, Sql};
-use super::pool::{Pool, StatementKind};
-use super::record::Record;
 use super::{Store, to_bigint};
 use crate::model::{EntryBody, Head, Page, PageRange, SessionRef, StoredEntry};
 use crate::{Cursor, Error, Result};
+use agemem_postgres::BatchRequest;
+use agemem_postgres::Record;
+use agemem_postgres::{Params, Sql};
+use agemem_postgres::{Pool, StatementKind};
 
 /// The maximum number of entries that one statement reads.
 const MAX_ENTRIES_PER_READ: usize = 10_000;
@@ -40,7 +40,10 @@ impl BatchRequest for HeadRequest {
     type Response = Result<HeadChange>;
     const MAX_BATCH_SIZE: usize = 512;
 
-    async fn run_batch(pool: &Pool, requests: &[Self]) -> Result<Vec<Self::Response>> {
+    async fn run_batch(
+        pool: &Pool,
+        requests: &[Self],
+    ) -> agemem_postgres::Result<Vec<Self::Response>> {
         let (tenants, ids, owners, known_cursors): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) = (requests
             .iter())
         .map(|Self { session, known_cursor }| {
@@ -70,7 +73,13 @@ impl BatchRequest for HeadRequest {
             let index = record.read_field::<i32>() as usize;
             let (status, cursor, owner): (Option<&str>, Option<&[u8]>, _) =
                 (record.read_field(), record.read_field(), record.read_field());
-            let head = cursor.map(Cursor::parse).transpose()?.map(|cursor| Head { cursor, owner });
+            let head = match cursor.map(Cursor::parse).transpose() {
+                Ok(cursor) => cursor.map(|cursor| Head { cursor, owner }),
+                Err(cause) => {
+                    changes[index] = Err(cause.into());
+                    continue;
+                }
+            };
             match (status, head, &mut changes[index]) {
                 (Some("extended"), Some(head), change) => {
                     *change = Ok(HeadChange::Extended(head, Vec::new()))
@@ -115,6 +124,7 @@ pub(crate) enum EntrySelection {
 
 impl Store {
     pub(crate) async fn read_head(&self, session: &SessionRef) -> Result<Head> {
+        self.ensure_schema().await?;
         match self
             .head_batcher
             .submit_request(HeadRequest { session: session.clone(), known_cursor: None })
@@ -130,6 +140,7 @@ impl Store {
         session: &SessionRef,
         known_cursor: &Cursor,
     ) -> Result<HeadChange> {
+        self.ensure_schema().await?;
         let request =
             HeadRequest { session: session.clone(), known_cursor: Some(known_cursor.clone()) };
         self.head_batcher.submit_request(request).await?

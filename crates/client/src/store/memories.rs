@@ -6,8 +6,6 @@ use std::time::Duration;
 use tokio_postgres::Row;
 use tokio_postgres::types::{ToSql, Type};
 
-use super::batch::BatchRequest;
-use super::pool::{Pool, StatementKind};
 use super::purges::decode_purges;
 use super::{Sql, Store, WriteTarget, to_bigint};
 use crate::model::{
@@ -15,6 +13,8 @@ use crate::model::{
     Purge, PurgeKind, ScopedId, StoredMemory,
 };
 use crate::{MemoryType, Result};
+use agemem_postgres::BatchRequest;
+use agemem_postgres::{Pool, StatementKind};
 
 /// The longest that one statement indexes memories.
 const MAX_INDEXING_TIME: Duration = Duration::from_millis(250);
@@ -105,7 +105,10 @@ impl BatchRequest for VersionRequest {
         self.0.len()
     }
 
-    async fn run_batch(pool: &Pool, requests: &[Self]) -> Result<Vec<Self::Response>> {
+    async fn run_batch(
+        pool: &Pool,
+        requests: &[Self],
+    ) -> agemem_postgres::Result<Vec<Self::Response>> {
         let (tenants, ids) = split_columns(requests.iter().flat_map(|request| &request.0));
         let params = params![tenants => TEXT_ARRAY, ids => TEXT_ARRAY];
         let rows = pool
@@ -134,7 +137,8 @@ impl Store {
         &self,
         keys: Vec<ScopedId>,
     ) -> Result<Vec<Option<u64>>> {
-        self.version_batcher.submit_request(VersionRequest(keys)).await
+        self.ensure_schema().await?;
+        Ok(self.version_batcher.submit_request(VersionRequest(keys)).await?)
     }
 
     /// The memories that exist among these ids, in their order.
@@ -389,10 +393,8 @@ impl Store {
         let (tenants, ids) = split_columns(counts.iter().map(|(key, _)| key));
         let counts: Vec<_> = counts.iter().map(|(_, count)| to_bigint(*count)).collect();
         let params = params![tenants => TEXT_ARRAY, ids => TEXT_ARRAY, counts => INT8_ARRAY];
-        self.pool
-            .run_query("select agemem.count_accesses($1, $2, $3)", params, StatementKind::Write)
-            .await
-            .map(drop)
+        const SQL: &str = "select agemem.count_accesses($1, $2, $3)";
+        Ok(self.pool.run_query(SQL, params, StatementKind::Write).await.map(drop)?)
     }
 }
 

@@ -8,47 +8,47 @@ macro_rules! params {
 }
 
 mod append;
-mod batch;
-mod cancel;
-mod connection;
-mod connector;
 mod diagnostics;
+mod error;
 mod history;
 mod memories;
 mod notifications;
-mod pool;
 mod purges;
-mod record;
 mod schema;
 mod sessions;
-mod socket;
-mod tls;
-mod url;
-mod write_gate;
 
 use std::sync::Arc;
 
-use tokio::sync::Semaphore;
+use agemem_postgres::{Batcher, Params, Pool, PoolStatus, Sql, StatementKind, WriteLimiter};
+use tokio::sync::{OnceCell, Semaphore};
 use tokio_postgres::Row;
 
 pub(crate) use append::{AppendRequest, Appended};
 pub(crate) use history::{EntrySelection, HeadChange};
 pub(crate) use memories::{RankingSizes, WrittenMemory};
-pub(crate) use pool::PoolStatus;
 pub use schema::SCHEMA_VERSION;
 pub(crate) use sessions::RetentionPosition;
 
-use crate::{Config, Error, Result};
-use batch::Batcher;
-use connection::{Params, Sql};
-use pool::{Pool, StatementKind};
-use write_gate::{WriteGate, WriteTarget};
+use crate::model::ScopedId;
+use crate::{Config, Result};
+
+/// What a write locks.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum WriteTarget {
+    Session(ScopedId),
+    /// A session that is copied first and locked last.
+    Rewrite(ScopedId),
+    Memory(ScopedId),
+    /// Many rows of one tenant.
+    Tenant(Arc<str>),
+}
 
 pub(crate) struct Store {
     pool: Arc<Pool>,
-    write_gate: WriteGate,
+    schema_ready: OnceCell<()>,
+    write_limiter: WriteLimiter<WriteTarget>,
     head_batcher: Batcher<history::HeadRequest>,
-    append_batcher: Batcher<Arc<AppendRequest>>,
+    append_batcher: Batcher<append::BatchedAppend>,
     /// Held by an append that runs outside a batch because no other is in flight.
     single_append_slot: Semaphore,
     version_batcher: Batcher<memories::VersionRequest>,
@@ -57,9 +57,11 @@ pub(crate) struct Store {
 impl Store {
     /// Parses the URL, and connects on first use. It requires a Tokio runtime.
     pub(crate) fn new(config: &Config) -> Result<Self> {
-        let pool = Arc::new(Pool::new(config)?);
+        let pool =
+            Arc::new(Pool::new(&config.database_url, config.pool_size, config.statement_timeout)?);
         Ok(Self {
-            write_gate: WriteGate::new(config.pool_size),
+            schema_ready: OnceCell::new(),
+            write_limiter: WriteLimiter::new(pool.clone()),
             head_batcher: Batcher::new(pool.clone()),
             append_batcher: Batcher::new(pool.clone()),
             single_append_slot: Semaphore::new(1),
@@ -68,14 +70,24 @@ impl Store {
         })
     }
 
-    /// Connects, and creates or migrates the schema.
+    /// Creates or migrates the schema, once. Each caller connects by itself, so that during an
+    /// outage none waits for the timeouts of the others.
     pub(crate) async fn ensure_schema(&self) -> Result<()> {
-        self.pool.ensure_schema().await
+        if !self.has_connected() {
+            let (mut guard, limit) =
+                (Box::pin(self.pool.checkout_connection()).await?, self.pool.statement_timeout);
+            if !Box::pin(schema::is_current(guard.get_connection(), limit)).await? {
+                let migration = Box::pin(schema::migrate_schema(guard.get_connection(), limit));
+                self.schema_ready.get_or_try_init(|| migration).await?;
+            }
+            let _ = self.schema_ready.set(());
+        }
+        Ok(())
     }
 
     /// Whether some call has reached Postgres and found the schema current.
     pub(crate) fn has_connected(&self) -> bool {
-        self.pool.is_schema_ready()
+        self.schema_ready.initialized()
     }
 
     pub(crate) fn get_pool_status(&self) -> PoolStatus {
@@ -83,7 +95,8 @@ impl Store {
     }
 
     async fn run_idempotent(&self, sql: impl Into<Sql>, params: &Params<'_>) -> Result<Vec<Row>> {
-        self.pool.run_query(sql, params, StatementKind::Idempotent).await
+        self.ensure_schema().await?;
+        Ok(self.pool.run_query(sql, params, StatementKind::Idempotent).await?)
     }
 
     /// Runs a statement that may wait for locks on `target`.
@@ -94,23 +107,10 @@ impl Store {
         sql: impl Into<Sql>,
         params: &Params<'_>,
     ) -> Result<Vec<Row>> {
-        let limit = match kind {
-            StatementKind::Bulk | StatementKind::Rewrite => {
-                self.pool.statement_timeout * pool::BULK_TIMEOUT_FACTOR
-            }
-            _ => self.pool.statement_timeout,
-        };
-        let (waiting_call, queued_at) = (self.pool.admit_call()?, tokio::time::Instant::now());
-        let _permit = tokio::time::timeout(limit, self.write_gate.acquire_permit(target))
-            .await
-            .map_err(|_| {
-                Error::Unavailable(format!(
-                    "earlier writes did not finish within statement_timeout={limit:?}"
-                ))
-            })?;
-        drop(waiting_call);
-        self.pool.check_outage_since(queued_at)?;
-        self.pool.run_query(sql, params, kind).await
+        let slot_count = if matches!(target, WriteTarget::Tenant(_)) { 4 } else { 1 };
+        let permit = self.write_limiter.acquire_permit(target, slot_count, kind).await?;
+        self.ensure_schema().await?;
+        Ok(permit.run_query(sql, params, kind).await?)
     }
 }
 

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use super::Store;
-use super::connection::Connection;
 use super::memories::split_columns;
+use crate::Result;
 use crate::model::{ScopedId, generate_id};
-use crate::{Error, Result};
+use agemem_postgres::Connection;
 
 /// How long the test notification may take to arrive.
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(1);
@@ -27,7 +27,7 @@ impl Listener {
 impl Store {
     /// `None` if notifications do not arrive, as behind a pooler in transaction mode.
     pub(crate) async fn open_listener(&self) -> Result<Option<Listener>> {
-        let mut connection = self.pool.connector.open_connection().await.map_err(Error::from)?;
+        let mut connection = self.pool.open_connection().await?;
         connection.run_script("listen agemem", self.pool.statement_timeout).await?;
         let test_payload = format!("test {}", generate_id());
         self.run_idempotent("select pg_notify('agemem', $1)", params![test_payload => TEXT])

@@ -5,9 +5,9 @@ use std::fmt::Write;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use super::connection::Connection;
-use super::pool::BULK_TIMEOUT_FACTOR;
 use crate::{Error, Result, VERSION_NUMBER, format_version};
+use agemem_postgres::BULK_TIMEOUT_FACTOR;
+use agemem_postgres::Connection;
 
 const MIGRATIONS: [(i32, &str); 2] = [
     (1, include_str!("../../sql/migrations/0001_tables.sql")),
@@ -89,7 +89,7 @@ pub(super) async fn migrate_schema(connection: &mut Connection, limit: Duration)
     connection.disable_reuse();
     connection.run_script(BEGIN, bulk_limit).await?;
     let script = build_script(&read_state(connection, limit).await?);
-    connection.run_script(&script, bulk_limit).await.map_err(|failure| match failure.into() {
+    connection.run_script(&script, bulk_limit).await.map_err(|failure| match Error::from(failure) {
         Error::Database(cause) | Error::Invalid(cause) => Error::Database(format!(
             "cannot migrate the schema ({cause}): run `agemem migrate` as a role that owns it or may create it"
         )),

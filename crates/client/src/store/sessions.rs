@@ -6,13 +6,13 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use bytes::Bytes;
 use tokio_postgres::types::{ToSql, Type};
 
-use super::pool::StatementKind::{self, Bulk, Rewrite, Write};
 use super::purges::decode_purges;
 use super::{Params, Sql, Store, WriteTarget, to_bigint};
 use crate::model::{
     EntryBatch, Head, Purge, PurgeKind, Row, SessionFilter, SessionInfo, SessionOrder, SessionRef,
 };
 use crate::{Cursor, Error, Result};
+use agemem_postgres::StatementKind::{self, Bulk, Rewrite, Write};
 
 /// The number of sessions that one statement of retention examines.
 const RETENTION_BATCH_SIZE: i32 = 500;

@@ -49,12 +49,12 @@ enum Suite {
     Wide,
 }
 
-/// The suites that are scripts, with their paths under `crates`. Each runs as `with` runs a command.
+/// The suites that are scripts, with their names in `benchmarks`. Each runs as `with` runs a command.
 const SCRIPTS: [(Suite, &str); 4] = [
-    (Suite::Python, "python/bench.py"),
-    (Suite::Node, "node/bench.ts"),
-    (Suite::Langgraph, "python/bench_langgraph.py"),
-    (Suite::LanggraphStore, "python/bench_store.py"),
+    (Suite::Python, "python_sessions.py"),
+    (Suite::Node, "node_sessions.ts"),
+    (Suite::Langgraph, "langgraph_saver.py"),
+    (Suite::LanggraphStore, "langgraph_store.py"),
 ];
 
 #[derive(clap::Args)]
@@ -110,7 +110,7 @@ impl Options {
 
 fn run_script(suite: Suite, entries: &[String]) -> Result<()> {
     let (_, path) = SCRIPTS.iter().find(|row| row.0 == suite).expect("the suite has a script");
-    let script = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(path);
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../benchmarks").join(path);
     crate::run_with_servers(&mut build_script_command(&script)?, entries)
 }
 

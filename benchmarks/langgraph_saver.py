@@ -1,6 +1,6 @@
 """The LangGraph saver and the Claude Agent SDK store, each beside its peers in the same run.
 
-Usage: bench_langgraph.py [turns] [async_turns] [cold_reads] [claude]. It reads
+Usage: langgraph_saver.py [turns] [async_turns] [cold_reads] [claude]. It reads
 DATABASE_URL, REDIS_URL and AGEMEM_TRANSCRIPT, and creates and drops a database of its own.
 """
 

@@ -1,5 +1,5 @@
 // The Node package beside a list on node-redis and a jsonb table on pg, and each call beside the
-// same call in Python. It runs under `agemem-lab with`: node crates/node/bench.ts [turns] [calls]
+// same call in Python. It runs under `agemem-lab with`: node benchmarks/node_sessions.ts [turns] [calls]
 
 import assert from "node:assert/strict";
 import { spawn } from "node:child_process";
@@ -135,7 +135,7 @@ async function compareTurns(client: Client): Promise<void> {
   await Promise.all([pool.end(), redis.close()]);
 }
 
-/** The calls of `bench_calls.py`, with the same names, arguments and data. */
+/** The calls of `binding_calls.py`, with the same names, arguments and data. */
 async function defineCalls(client: Client, directory: string): Promise<Record<string, TimedCall>> {
   const [history, scratch] = [client.session("history"), client.session("scratch")];
   const [pair, ids] = [createItems(0, 2), Array.from({ length: 100 }, (_, index) => `m${index}`)];
@@ -217,7 +217,7 @@ async function defineCalls(client: Client, directory: string): Promise<Record<st
 async function compareCalls(client: Client): Promise<void> {
   const directory = mkdtempSync(join(tmpdir(), "agemem-bench-"));
   writeFileSync(join(directory, "lines"), LINES.slice(0, 50).join("\n"));
-  const script = join(import.meta.dirname, "bench_calls.py");
+  const script = join(import.meta.dirname, "binding_calls.py");
   const python = spawn("python3", [script, directory], { stdio: ["pipe", "pipe", "inherit"] });
   const replies = createInterface({ input: python.stdout })[Symbol.asyncIterator]();
   const calls = await defineCalls(client.tenant("node"), directory);

@@ -10,13 +10,12 @@ use tokio::time::timeout;
 use tokio_postgres::config::{ChannelBinding, SslMode, SslNegotiation};
 use tokio_postgres::error::SqlState;
 
-use super::cancel::Canceller;
-use super::connection::{Connection, QueryFailure};
-use super::socket::{SocketAddress, TcpOptions, open_socket};
-use super::tls::{TlsHandshake, TlsSettings};
-use super::url::{Parameters, to_url_error};
-use crate::error::format_error_chain;
-use crate::{Error, Result};
+use crate::cancel::Canceller;
+use crate::connection::{Connection, QueryFailure};
+use crate::error::{Error, Result, format_error_chain};
+use crate::socket::{SocketAddress, TcpOptions, open_socket};
+use crate::tls::{TlsHandshake, TlsSettings};
+use crate::url::{Parameters, to_url_error};
 
 /// Without `connect_timeout`, the hosts share this time, but each gets at least the minimum.
 const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(6);
@@ -25,7 +24,7 @@ const MIN_DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const UNLIMITED_CONNECT_TIMEOUT: Duration = Duration::from_hours(1);
 
 #[derive(Debug)]
-pub(super) enum ConnectError {
+pub(crate) enum ConnectError {
     /// The server is at `max_connections`.
     TooManyConnections(String),
     /// Another host may still accept the connection.
@@ -43,7 +42,7 @@ impl From<ConnectError> for Error {
                 Self::Unavailable(cause)
             }
             ConnectError::NotPrimary(cause) | ConnectError::Rejected(cause) => {
-                Self::Database(cause)
+                Self::ConnectionRefused(cause)
             }
         }
     }
@@ -76,7 +75,7 @@ struct Host {
     port: u16,
 }
 
-pub(super) struct Connector {
+pub(crate) struct Connector {
     parameters: Parameters,
     hosts: Vec<Host>,
     startup: tokio_postgres::Config,
@@ -89,7 +88,7 @@ pub(super) struct Connector {
 }
 
 impl Connector {
-    pub(super) fn new(url: &str, statement_timeout: Duration) -> Result<Self> {
+    pub(crate) fn new(url: &str, statement_timeout: Duration) -> Result<Self> {
         let parameters = Parameters::parse_url(url)?;
         if let Some(name) = ["require_auth", "requirepeer"]
             .into_iter()
@@ -124,11 +123,11 @@ impl Connector {
     }
 
     /// The time that trying every host may take.
-    pub(super) fn get_total_timeout(&self) -> Duration {
+    pub(crate) fn get_total_timeout(&self) -> Duration {
         self.connect_timeout * self.hosts.len() as u32
     }
 
-    pub(super) async fn open_connection(&self) -> Result<Connection, ConnectError> {
+    pub(crate) async fn open_connection(&self) -> Result<Connection, ConnectError> {
         let mut hosts = self.hosts.clone();
         if self.shuffles_hosts {
             fastrand::shuffle(&mut hosts);
@@ -234,7 +233,7 @@ impl Connector {
             )),
             (_, _, "UTF8") => Ok(()),
             (_, _, encoding) => Err(ConnectError::Rejected(format!(
-                "the database has the encoding {encoding}, but agemem requires UTF8"
+                "the database has the encoding {encoding}, but the client requires UTF8"
             ))),
         }
     }

@@ -1,4 +1,4 @@
-// A worker of the fault checker: scripts/chaos --worker crates/node/chaos-worker.ts
+// A worker of the fault checker: scripts/chaos --worker crates/lab/workers/node_worker.ts
 // The protocol is in crates/lab/src/chaos/protocol.rs.
 
 import { createInterface } from "node:readline";

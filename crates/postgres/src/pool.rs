@@ -6,22 +6,21 @@ use std::time::Duration;
 use deadpool::managed::{self, Metrics, Object, PoolError, QueueMode, RecycleError, RecycleResult};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::sync::{OnceCell, Semaphore, SemaphorePermit};
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_postgres::Row;
-use tokio_postgres::error::{DbError, SqlState};
+use tokio_postgres::error::SqlState;
 
-use super::connection::{Connection, Params, QueryFailure, Sql};
-use super::connector::{ConnectError, Connector};
-use super::schema;
-use crate::{Config, Error, Result};
+use crate::connection::{Connection, Params, QueryFailure, Sql};
+use crate::connector::{ConnectError, Connector};
+use crate::error::{Error, Result};
 
 const MAX_WAITING_CALLS: usize = 10_000;
 const MAX_ATTEMPTS: usize = 3;
 /// The time for a second attempt on a new connection after the first got no response.
-pub(super) const RETRY_TIMEOUT: Duration = Duration::from_secs(1);
+pub const RETRY_TIMEOUT: Duration = Duration::from_secs(1);
 /// The timeout of a [`StatementKind::Bulk`] statement, as a multiple of `statement_timeout`.
-pub(super) const BULK_TIMEOUT_FACTOR: u32 = 120;
+pub const BULK_TIMEOUT_FACTOR: u32 = 120;
 /// A connection that has been idle for longer is pinged before a write that cannot be repeated.
 const MAX_IDLE_WITHOUT_PING: Duration = Duration::from_secs(1);
 /// A connection that has been idle for longer is checked for a closed socket before an append.
@@ -31,7 +30,7 @@ const CONNECT_RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Determines a statement's timeout, and what happens if its response is lost.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum StatementKind {
+pub enum StatementKind {
     /// It is sent again.
     Idempotent,
     /// The outcome is unknown, and the caller determines it with a second statement.
@@ -46,7 +45,7 @@ pub(super) enum StatementKind {
     Bulk,
 }
 
-pub(super) struct ConnectionManager(Arc<Connector>);
+pub(crate) struct ConnectionManager(Arc<Connector>);
 
 impl managed::Manager for ConnectionManager {
     type Type = Connection;
@@ -68,13 +67,14 @@ impl managed::Manager for ConnectionManager {
 
 /// A checked-out connection. If it is dropped during a statement, it keeps its slot in the pool
 /// until the statement is cancelled.
-pub(super) struct ConnectionGuard {
+pub struct ConnectionGuard {
     connection: Option<Object<ConnectionManager>>,
     runtime: Handle,
 }
 
 impl ConnectionGuard {
-    pub(super) fn get_connection(&mut self) -> &mut Connection {
+    /// The connection.
+    pub fn get_connection(&mut self) -> &mut Connection {
         self.connection.as_mut().expect("`connection` is `Some` until drop")
     }
 }
@@ -97,45 +97,51 @@ impl Drop for ConnectionGuard {
 }
 
 /// The usage of the pool.
-pub(crate) struct PoolStatus {
-    pub(crate) max_size: usize,
-    pub(crate) open_count: usize,
-    pub(crate) idle_count: usize,
-    pub(crate) waiting_count: usize,
+pub struct PoolStatus {
+    /// The maximum number of connections.
+    pub max_size: usize,
+    /// The number of open connections.
+    pub open_count: usize,
+    /// How many of those are idle.
+    pub idle_count: usize,
+    /// The number of calls that wait for one.
+    pub waiting_count: usize,
 }
 
-pub(super) struct Pool {
-    pub(super) connector: Arc<Connector>,
-    pub(super) statement_timeout: Duration,
-    pub(super) runtime: Handle,
+/// A pool of connections to one primary.
+pub struct Pool {
+    connector: Arc<Connector>,
+    /// How long a statement may go without a response.
+    pub statement_timeout: Duration,
+    pub(crate) runtime: Handle,
     connections: managed::Pool<ConnectionManager>,
     waiting_calls: Semaphore,
-    schema_ready: OnceCell<()>,
     /// When a statement last failed because Postgres did not respond, and why.
     last_outage: Mutex<Option<(Instant, String)>>,
 }
 
 impl Pool {
-    pub(super) fn new(config: &Config) -> Result<Self> {
-        let connector = Arc::new(Connector::new(&config.database_url, config.statement_timeout)?);
+    /// Parses the URL, and connects on first use. It requires a Tokio runtime.
+    pub fn new(url: &str, pool_size: usize, statement_timeout: Duration) -> Result<Self> {
+        let connector = Arc::new(Connector::new(url, statement_timeout)?);
         // The connection that was used last has the warmest caches.
         let builder = managed::Pool::builder(ConnectionManager(connector.clone()))
             .queue_mode(QueueMode::Lifo);
         Ok(Self {
             connector,
-            statement_timeout: config.statement_timeout,
+            statement_timeout,
             runtime: Handle::current(),
             connections: builder
-                .max_size(config.pool_size)
+                .max_size(pool_size)
                 .build()
                 .expect("`build` fails only if a pool timeout is set"),
             waiting_calls: Semaphore::new(MAX_WAITING_CALLS),
-            schema_ready: OnceCell::new(),
             last_outage: Mutex::default(),
         })
     }
 
-    pub(super) fn get_status(&self) -> PoolStatus {
+    /// Its current usage.
+    pub fn get_status(&self) -> PoolStatus {
         let status = self.connections.status();
         PoolStatus {
             max_size: status.max_size,
@@ -145,23 +151,19 @@ impl Pool {
         }
     }
 
-    pub(super) fn is_schema_ready(&self) -> bool {
-        self.schema_ready.initialized()
-    }
-
     /// Counts a call that waits for Postgres, or fails if there are too many.
-    pub(super) fn admit_call(&self) -> Result<SemaphorePermit<'_>> {
+    pub(crate) fn admit_call(&self) -> Result<SemaphorePermit<'_>> {
         self.waiting_calls.try_acquire().map_err(|_| Error::Overloaded)
     }
 
     /// A call that has been queued for this long fails with the outage that it waited behind.
-    pub(super) fn get_outage_queue_time(&self) -> Duration {
+    pub(crate) fn get_outage_queue_time(&self) -> Duration {
         self.statement_timeout / 10
     }
 
     /// Fails if a call has been queued since `queued_at` behind one that found Postgres unavailable,
     /// so that it does not start a timeout of its own.
-    pub(super) fn check_outage_since(&self, queued_at: Instant) -> Result<()> {
+    pub(crate) fn check_outage_since(&self, queued_at: Instant) -> Result<()> {
         match &*self.last_outage.lock() {
             Some((failed_at, cause)) if *failed_at > queued_at + self.get_outage_queue_time() => {
                 Err(Error::Unavailable(cause.clone()))
@@ -174,22 +176,13 @@ impl Pool {
         *self.last_outage.lock() = Some((Instant::now(), cause.to_string()));
     }
 
-    /// Creates or migrates the schema, once. Each caller connects by itself, so that during an
-    /// outage none waits for the timeouts of the others.
-    pub(super) async fn ensure_schema(&self) -> Result<()> {
-        if !self.is_schema_ready() {
-            let mut guard = self.checkout_connection().await?;
-            if !schema::is_current(guard.get_connection(), self.statement_timeout).await? {
-                let migration =
-                    schema::migrate_schema(guard.get_connection(), self.statement_timeout);
-                self.schema_ready.get_or_try_init(|| migration).await?;
-            }
-            let _ = self.schema_ready.set(());
-        }
-        Ok(())
+    /// Opens a connection outside the pool.
+    pub async fn open_connection(&self) -> Result<Connection> {
+        Ok(self.connector.open_connection().await?)
     }
 
-    pub(super) async fn checkout_connection(&self) -> Result<ConnectionGuard> {
+    /// Waits for an idle connection, or opens one.
+    pub async fn checkout_connection(&self) -> Result<ConnectionGuard> {
         let limit =
             self.statement_timeout.max(self.connector.get_total_timeout()) + RETRY_TIMEOUT / 2;
         let deadline = Instant::now() + limit;
@@ -226,16 +219,14 @@ impl Pool {
         }
     }
 
-    pub(super) async fn run_query(
+    /// Runs one statement, and repeats it where `kind` or a rollback makes that safe.
+    pub async fn run_query(
         &self,
         sql: impl Into<Sql>,
         params: &Params<'_>,
         mut kind: StatementKind,
     ) -> Result<Vec<Row>> {
         let (sql, _permit) = (sql.into(), self.admit_call()?);
-        if !self.is_schema_ready() {
-            Box::pin(self.ensure_schema()).await?;
-        }
         let mut is_sent = false;
         let mut attempt = self.attempt_query(sql, params, kind, &mut is_sent).await?;
         for _ in 1..MAX_ATTEMPTS {
@@ -247,9 +238,13 @@ impl Pool {
                     self.connections.retain(|_, _| false);
                     true
                 }
-                Err(QueryFailure::Rejected(error)) => {
-                    *error.code() == SqlState::T_R_DEADLOCK_DETECTED
-                }
+                // The last two occur if functions are reinstalled while the statement runs.
+                Err(QueryFailure::Rejected(error)) => matches!(
+                    *error.code(),
+                    SqlState::T_R_DEADLOCK_DETECTED
+                        | SqlState::UNDEFINED_FUNCTION
+                        | SqlState::INTERNAL_ERROR
+                ),
                 Err(QueryFailure::Cancelled(_)) if kind == StatementKind::Rewrite => {
                     kind = StatementKind::Bulk;
                     true
@@ -318,40 +313,5 @@ impl Pool {
         }
         *is_sent = true;
         Ok(connection.run_query(sql, params, limit).await)
-    }
-}
-
-impl From<QueryFailure> for Error {
-    fn from(failure: QueryFailure) -> Self {
-        match failure {
-            QueryFailure::Rejected(error) => convert_rejection(&error),
-            failure => Self::Unavailable(failure.to_string()),
-        }
-    }
-}
-
-fn convert_rejection(error: &DbError) -> Error {
-    let (message, detail) = (error.message().to_owned(), error.detail().unwrap_or_default());
-    match error.code().code() {
-        "AG001" => match detail.parse() {
-            Ok(current) => Error::VersionConflict { current },
-            Err(_) => detail
-                .parse()
-                .map_or_else(Error::from, |current| Error::Conflict { message, current }),
-        },
-        "AG002" => Error::HistoryGone,
-        "AG003" => Error::IdReused(detail.into()),
-        "AG004" => Error::OutcomeUnknown(message),
-        "AG005" => Error::NotFound(detail.into()),
-        "AG006" | "22023" => Error::Invalid(message),
-        "AG007" => Error::OwnerMismatch(message),
-        // Only metadata is converted from text by Postgres, whose `jsonb` is narrower than JSON.
-        "22P02" | "22P05" | "22003" => {
-            Error::Invalid(format!("metadata cannot be stored: {message}"))
-        }
-        _ if *error.code() == SqlState::UNIQUE_VIOLATION && error.table() == Some("entries") => {
-            Error::Invalid("an entry id occurs twice in the history".into())
-        }
-        _ => Error::Database(message),
     }
 }

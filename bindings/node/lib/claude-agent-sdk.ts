@@ -1,5 +1,5 @@
 // A session store for the Claude Agent SDK. It reads and writes the storage layout that
-// `crates/python/python/agemem/claude_agent_sdk.py` defines, and its summaries have the `sdk` "node".
+// `bindings/python/python/agemem/claude_agent_sdk.py` defines, and its summaries have the `sdk` "node".
 
 import { createHash } from "node:crypto";
 

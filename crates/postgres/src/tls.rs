@@ -14,9 +14,9 @@ use postgres_openssl::{TlsConnector, TlsStream};
 use tokio_postgres::config::SslMode;
 use tokio_postgres::tls::TlsConnect;
 
-use super::socket::Stream;
-use super::url::{Parameters, to_url_error};
-use crate::Result;
+use crate::error::Result;
+use crate::socket::Stream;
+use crate::url::{Parameters, to_url_error};
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -38,7 +38,7 @@ enum TrustedRoots {
     File(PathBuf),
 }
 
-pub(super) struct TlsSettings {
+pub(crate) struct TlsSettings {
     mode: TlsMode,
     roots: TrustedRoots,
     crl_file: Option<PathBuf>,
@@ -55,7 +55,7 @@ pub(super) struct TlsSettings {
 }
 
 impl TlsSettings {
-    pub(super) fn new(parameters: &Parameters) -> Result<Self> {
+    pub(crate) fn new(parameters: &Parameters) -> Result<Self> {
         use TlsMode::*;
         let modes = [
             ("disable", Disable),
@@ -114,7 +114,7 @@ impl TlsSettings {
     }
 
     /// How to negotiate TLS on the first attempt, and on a second if the server rejects the first.
-    pub(super) fn get_attempt_modes(&self) -> &'static [SslMode] {
+    pub(crate) fn get_attempt_modes(&self) -> &'static [SslMode] {
         match self.mode {
             TlsMode::Disable => &[SslMode::Disable],
             TlsMode::Allow => &[SslMode::Disable, SslMode::Require],
@@ -123,7 +123,7 @@ impl TlsSettings {
         }
     }
 
-    pub(super) fn reload_certificates(&self) {
+    pub(crate) fn reload_certificates(&self) {
         *self.connector.lock() = None;
     }
 
@@ -195,9 +195,9 @@ impl TlsSettings {
 
 /// The TLS handshake with one host, if the server accepts TLS.
 #[derive(Clone)]
-pub(super) struct TlsHandshake {
-    pub(super) settings: Arc<TlsSettings>,
-    pub(super) host: String,
+pub(crate) struct TlsHandshake {
+    pub(crate) settings: Arc<TlsSettings>,
+    pub(crate) host: String,
 }
 
 impl TlsConnect<Stream> for TlsHandshake {

@@ -14,8 +14,8 @@ use tokio::time::{sleep, timeout};
 use tokio_postgres::CancelToken;
 use tokio_postgres::tls::{ChannelBinding, TlsConnect, TlsStream};
 
-use super::socket::{SocketAddress, Stream, TcpOptions, open_socket};
-use super::tls::TlsHandshake;
+use crate::socket::{SocketAddress, Stream, TcpOptions, open_socket};
+use crate::tls::TlsHandshake;
 
 /// How long a cancelled statement has to end, and how often the request is repeated. A request that
 /// arrives before its statement has no effect.
@@ -25,16 +25,16 @@ const CANCEL_INTERVAL: Duration = Duration::from_millis(100);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
-pub(super) struct Canceller {
-    pub(super) token: CancelToken,
-    pub(super) address: SocketAddress,
-    pub(super) tcp: Arc<TcpOptions>,
-    pub(super) handshake: TlsHandshake,
+pub(crate) struct Canceller {
+    pub(crate) token: CancelToken,
+    pub(crate) address: SocketAddress,
+    pub(crate) tcp: Arc<TcpOptions>,
+    pub(crate) handshake: TlsHandshake,
 }
 
 impl Canceller {
     /// Sends cancel requests until `statement` ends, or for at most [`CANCEL_TIMEOUT`].
-    pub(super) async fn cancel_statement<T>(
+    pub(crate) async fn cancel_statement<T>(
         &self,
         statement: impl Future<Output = T>,
     ) -> Option<T> {
@@ -58,7 +58,7 @@ impl Canceller {
 }
 
 /// A stream whose shutdown sends nothing, and waits for the server to close it.
-pub(super) struct PassiveClose<S>(S);
+pub(crate) struct PassiveClose<S>(S);
 
 impl<S: AsyncRead + Unpin> AsyncRead for PassiveClose<S> {
     fn poll_read(

@@ -34,7 +34,7 @@ enum ReadinessSource {
 
 /// A socket that records the time of its last transfer. It waits for data through the current
 /// [`SocketPoller`] if there is one, and else through the runtime.
-pub(super) struct Stream {
+pub(crate) struct Stream {
     socket: Arc<Socket>,
     is_unix: bool,
     readiness: ReadinessSource,
@@ -138,30 +138,30 @@ impl AsyncWrite for Stream {
 }
 
 #[derive(Clone)]
-pub(super) enum SocketAddress {
+pub(crate) enum SocketAddress {
     Tcp(SocketAddr),
     Unix(PathBuf),
 }
 
-pub(super) struct TcpOptions {
-    pub(super) keepalive: Option<TcpKeepalive>,
-    pub(super) user_timeout: Option<Duration>,
+pub(crate) struct TcpOptions {
+    pub(crate) keepalive: Option<TcpKeepalive>,
+    pub(crate) user_timeout: Option<Duration>,
 }
 
 /// Observes a socket that the driver owns.
-pub(super) struct SocketMonitor {
+pub(crate) struct SocketMonitor {
     socket: Arc<Socket>,
     last_transfer: Arc<Mutex<Instant>>,
 }
 
 impl SocketMonitor {
     /// When a byte was last sent or received.
-    pub(super) fn get_last_transfer(&self) -> Instant {
+    pub(crate) fn get_last_transfer(&self) -> Instant {
         *self.last_transfer.lock()
     }
 
     /// The local address and the remote port, unless it is a Unix socket.
-    pub(super) fn get_tcp_endpoints(&self) -> Option<(SocketAddr, u16)> {
+    pub(crate) fn get_tcp_endpoints(&self) -> Option<(SocketAddr, u16)> {
         Some((
             self.socket.local_addr().ok()?.as_socket()?,
             self.socket.peer_addr().ok()?.as_socket()?.port(),
@@ -169,13 +169,13 @@ impl SocketMonitor {
     }
 
     /// Whether the socket is open and has no unread data, such as a termination notice.
-    pub(super) fn is_idle(&self) -> bool {
+    pub(crate) fn is_idle(&self) -> bool {
         let peeked = self.socket.peek(&mut [MaybeUninit::uninit()]);
         peeked.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
     }
 }
 
-pub(super) async fn open_socket(
+pub(crate) async fn open_socket(
     address: &SocketAddress,
     options: &TcpOptions,
 ) -> io::Result<(Stream, SocketMonitor)> {

@@ -8,18 +8,20 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::pool::Pool;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
+use crate::pool::Pool;
 
 /// With two, a request does not wait for one slow statement, and concurrent ones still accumulate.
 const MAX_STATEMENTS_IN_FLIGHT: usize = 2;
 
 /// A request that can share a statement with others of its type.
-pub(super) trait BatchRequest: Sized + Send + Sync + 'static {
+pub trait BatchRequest: Sized + Send + Sync + 'static {
+    /// The result for one request.
     type Response: Send;
     /// A batch ends with the request that reaches this sum of [`Self::get_size`].
     const MAX_BATCH_SIZE: usize;
 
+    /// Its share of a batch.
     fn get_size(&self) -> usize {
         1
     }
@@ -42,7 +44,8 @@ struct BatchQueue<R: BatchRequest> {
     requests: VecDeque<QueuedRequest<R>>,
 }
 
-pub(super) struct Batcher<R: BatchRequest> {
+/// Runs concurrent requests of one type in shared statements.
+pub struct Batcher<R: BatchRequest> {
     pool: Arc<Pool>,
     queue: Arc<Mutex<BatchQueue<R>>>,
 }
@@ -60,7 +63,8 @@ impl<R: BatchRequest> Drop for InFlightGuard<'_, R> {
 }
 
 impl<R: BatchRequest> Batcher<R> {
-    pub(super) fn new(pool: Arc<Pool>) -> Self {
+    /// A batcher with an empty queue.
+    pub fn new(pool: Arc<Pool>) -> Self {
         Self {
             pool,
             queue: Arc::new(Mutex::new(BatchQueue {
@@ -70,11 +74,13 @@ impl<R: BatchRequest> Batcher<R> {
         }
     }
 
-    pub(super) fn is_idle(&self) -> bool {
+    /// Whether no statement is in flight.
+    pub fn is_idle(&self) -> bool {
         self.queue.lock().in_flight_count == 0
     }
 
-    pub(super) async fn submit_request(&self, request: R) -> Result<R::Response> {
+    /// Runs `request` at once, or with the next batch.
+    pub async fn submit_request(&self, request: R) -> Result<R::Response> {
         let _permit = self.pool.admit_call()?;
         let admission = {
             let mut queue = self.queue.lock();

@@ -6,7 +6,7 @@ use tokio_postgres::types::{FromSql, Type};
 
 /// The fields of a record that have not been read yet. Each is a type oid, a length that is
 /// negative for null, and the bytes.
-pub(super) struct Record<'a>(&'a [u8]);
+pub struct Record<'a>(&'a [u8]);
 
 impl<'a> FromSql<'a> for Record<'a> {
     fn from_sql(
@@ -24,7 +24,7 @@ impl<'a> FromSql<'a> for Record<'a> {
 
 impl<'a> Record<'a> {
     /// The next field. Like `Row::get`, it panics if that is not a `T`.
-    pub(super) fn read_field<T: FromSql<'a>>(&mut self) -> T {
+    pub fn read_field<T: FromSql<'a>>(&mut self) -> T {
         let sql_type = Type::from_oid(self.0.get_u32()).expect("a field has a built-in type");
         let raw =
             usize::try_from(self.0.get_i32()).ok().and_then(|length| self.0.split_off(..length));

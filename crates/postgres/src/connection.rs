@@ -15,23 +15,23 @@ use tokio_postgres::error::{DbError, Severity};
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{AsyncMessage, Row, Statement};
 
-use super::cancel::Canceller;
-use super::socket::{SocketMonitor, Stream};
-use crate::error::format_error_chain;
+use crate::cancel::Canceller;
+use crate::error::{Error, format_error_chain};
+use crate::socket::{SocketMonitor, Stream};
 
 /// The text of a statement.
 #[derive(Clone, Copy)]
-pub(super) struct Sql {
+pub struct Sql {
     /// What is sent where it cannot be prepared, and is planned each time.
-    pub(super) text: &'static str,
+    pub text: &'static str,
     /// What a direct connection prepares. It may inline a function, which then runs faster, but
     /// takes longer to plan.
-    pub(super) prepared_text: Option<&'static str>,
+    pub prepared_text: Option<&'static str>,
 }
 
 impl Sql {
     /// A statement that is never prepared, because its plan depends on which parameters are null.
-    pub(super) const fn with_custom_plan(text: &'static str) -> Self {
+    pub const fn with_custom_plan(text: &'static str) -> Self {
         Self { text, prepared_text: None }
     }
 }
@@ -42,10 +42,12 @@ impl From<&'static str> for Sql {
     }
 }
 
-pub(super) type Params<'a> = [(&'a (dyn ToSql + Sync), Type)];
+/// The parameters of a statement, with their types.
+pub type Params<'a> = [(&'a (dyn ToSql + Sync), Type)];
 type Driver = tokio_postgres::Connection<Stream, TlsStream<Stream>>;
 
-pub(super) enum QueryFailure {
+/// Why one attempt of a statement failed.
+pub enum QueryFailure {
     /// The server rejected the statement and rolled it back.
     Rejected(Box<DbError>),
     /// The statement timed out, and the server confirmed its cancellation.
@@ -73,6 +75,15 @@ impl fmt::Display for QueryFailure {
     }
 }
 
+impl From<QueryFailure> for Error {
+    fn from(failure: QueryFailure) -> Self {
+        match failure {
+            QueryFailure::Rejected(error) => Self::Rejected(error),
+            failure => Self::Unavailable(failure.to_string()),
+        }
+    }
+}
+
 impl From<tokio_postgres::Error> for QueryFailure {
     fn from(error: tokio_postgres::Error) -> Self {
         // Class 08 comes from a pooler that lost its own connection.
@@ -87,7 +98,8 @@ impl From<tokio_postgres::Error> for QueryFailure {
     }
 }
 
-pub(super) struct Connection {
+/// One connection.
+pub struct Connection {
     client: tokio_postgres::Client,
     driver: Driver,
     monitor: SocketMonitor,
@@ -101,7 +113,7 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(
+    pub(crate) fn new(
         client: tokio_postgres::Client,
         driver: Driver,
         monitor: SocketMonitor,
@@ -118,29 +130,31 @@ impl Connection {
         }
     }
 
-    pub(super) fn is_reusable(&self) -> bool {
+    pub(crate) fn is_reusable(&self) -> bool {
         self.is_reusable
     }
 
-    pub(super) fn disable_reuse(&mut self) {
+    /// Makes the pool close it after this use.
+    pub fn disable_reuse(&mut self) {
         self.is_reusable = false;
     }
 
-    pub(super) fn is_busy(&self) -> bool {
+    pub(crate) fn is_busy(&self) -> bool {
         self.is_busy
     }
 
     /// Whether the connection was used within `max_idle` and the server has not closed it.
-    pub(super) fn is_known_alive(&self, max_idle: Duration) -> bool {
+    pub(crate) fn is_known_alive(&self, max_idle: Duration) -> bool {
         self.monitor.get_last_transfer().elapsed() < max_idle && self.monitor.is_idle()
     }
 
     /// Whether the connection has been idle for `min_idle` and the server has closed it.
-    pub(super) fn is_closed_after(&self, min_idle: Duration) -> bool {
+    pub(crate) fn is_closed_after(&self, min_idle: Duration) -> bool {
         self.monitor.get_last_transfer().elapsed() >= min_idle && !self.monitor.is_idle()
     }
 
-    pub(super) async fn run_query(
+    /// Runs one statement, and cancels it once no byte has been transferred for `limit`.
+    pub async fn run_query(
         &mut self,
         sql: impl Into<Sql>,
         params: &Params<'_>,
@@ -168,7 +182,7 @@ impl Connection {
     }
 
     /// Enables prepared statements if the backend's peer and port are those of this very socket.
-    pub(super) async fn detect_direct_connection(
+    pub(crate) async fn detect_direct_connection(
         &mut self,
         client_address: SocketAddr,
         server_port: u16,
@@ -184,15 +198,11 @@ impl Connection {
     }
 
     /// Runs several statements in one implicit transaction.
-    pub(super) async fn run_script(
-        &mut self,
-        sql: &str,
-        limit: Duration,
-    ) -> Result<(), QueryFailure> {
+    pub async fn run_script(&mut self, sql: &str, limit: Duration) -> Result<(), QueryFailure> {
         self.run_request(limit, |client| Box::pin(client.batch_execute(sql))).await
     }
 
-    pub(super) async fn send_ping(&mut self, limit: Duration) -> Result<(), QueryFailure> {
+    pub(crate) async fn send_ping(&mut self, limit: Duration) -> Result<(), QueryFailure> {
         self.run_request(limit, |client| Box::pin(client.check_connection())).await
     }
 
@@ -226,7 +236,7 @@ impl Connection {
     }
 
     /// Ends the statement whose caller is gone. Most end by themselves within `grace_period`.
-    pub(super) async fn cancel_abandoned_statement(&mut self, grace_period: Duration) {
+    pub(crate) async fn cancel_abandoned_statement(&mut self, grace_period: Duration) {
         let mut ended =
             pin!(drive_request(&mut self.driver, Box::pin(self.client.check_connection())));
         match timeout(grace_period, &mut ended).await {
@@ -240,7 +250,7 @@ impl Connection {
     }
 
     /// The payload of the next notification, or `None` once the connection has failed.
-    pub(super) async fn receive_notification(&mut self) -> Option<String> {
+    pub async fn receive_notification(&mut self) -> Option<String> {
         loop {
             if let AsyncMessage::Notification(notification) =
                 poll_fn(|context| self.driver.poll_message(context)).await?.ok()?

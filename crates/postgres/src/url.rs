@@ -7,8 +7,7 @@ use std::path::PathBuf;
 
 use percent_encoding::percent_decode_str;
 
-use crate::error::ensure_valid;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// libpq's parameters, each with its environment variable.
 const PARAMETERS: &[(&str, &str)] = &[
@@ -65,18 +64,18 @@ const IGNORED_PARAMETERS: &[&str] = &[
 ];
 
 /// The resolved parameters, by their libpq names.
-pub(super) struct Parameters(HashMap<String, String>);
+pub(crate) struct Parameters(HashMap<String, String>);
 
-pub(super) fn to_url_error(cause: impl std::fmt::Display) -> Error {
-    Error::Invalid(format!("the database URL is not valid: {cause}"))
+pub(crate) fn to_url_error(cause: impl std::fmt::Display) -> Error {
+    Error::InvalidUrl(format!("the database URL is not valid: {cause}"))
 }
 
 impl Parameters {
-    pub(super) fn parse_url(url: &str) -> Result<Self> {
-        ensure_valid!(
-            !url.is_empty(),
-            "the database URL is missing: give one, or set DATABASE_URL"
-        );
+    pub(crate) fn parse_url(url: &str) -> Result<Self> {
+        if url.is_empty() {
+            let message = "the database URL is missing: give one, or set DATABASE_URL";
+            return Err(Error::InvalidUrl(message.into()));
+        }
         // SQLAlchemy's schemes name a driver, as in `postgresql+asyncpg://`.
         let (_, rest) = (url.trim().split_once("://"))
             .filter(|(scheme, _)| scheme.starts_with("postgres"))
@@ -167,21 +166,21 @@ impl Parameters {
     }
 
     /// `None` for a parameter that is unset or empty.
-    pub(super) fn get_text(&self, name: &str) -> Option<&str> {
+    pub(crate) fn get_text(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
 
-    pub(super) fn get_list(&self, name: &str) -> Vec<&str> {
+    pub(crate) fn get_list(&self, name: &str) -> Vec<&str> {
         self.get_text(name).map_or_default(|list| list.split(',').collect())
     }
 
-    pub(super) fn get_integer(&self, name: &str) -> Result<Option<i32>> {
+    pub(crate) fn get_integer(&self, name: &str) -> Result<Option<i32>> {
         let number = self.get_text(name).map(|value| value.trim().parse()).transpose();
         number.map_err(|_| to_url_error(format!("{name} must be an integer")))
     }
 
     /// The value that the parameter names among `choices`.
-    pub(super) fn get_choice<T: Copy>(
+    pub(crate) fn get_choice<T: Copy>(
         &self,
         name: &str,
         choices: &[(&str, T)],
@@ -195,13 +194,13 @@ impl Parameters {
     }
 
     /// The path in a parameter, or else `default` under the home directory.
-    pub(super) fn get_path(&self, name: &str, default: &str) -> Option<PathBuf> {
+    pub(crate) fn get_path(&self, name: &str, default: &str) -> Option<PathBuf> {
         self.get_text(name).map(PathBuf::from).or_else(|| get_home_path(default))
     }
 
     /// The `password` parameter, or else the password of the first line in the password file that
     /// matches host, port, database and user. A file that others can read is ignored.
-    pub(super) fn find_password(&self, target: [&str; 4]) -> Option<String> {
+    pub(crate) fn find_password(&self, target: [&str; 4]) -> Option<String> {
         if let Some(password) = self.get_text("password") {
             return Some(password.into());
         }
