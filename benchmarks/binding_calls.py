@@ -1,4 +1,4 @@
-"""The Python side of `node_sessions.ts`. For each line `[name, count]` it prints that many times in ms."""
+"""The Python side of `node_sessions.ts`. A line `[name, count]` prints that many times in ms."""
 
 import asyncio
 import inspect

@@ -1,8 +1,8 @@
-// From option objects to the positional arguments of the client's table of calls.
+// From option objects to the named arguments of the client's table of calls.
 
 import { fileURLToPath } from "node:url";
 
-import { checkOptionNames, encodeBody, encodeJson } from "./encoding.ts";
+import { checkType, encodeBody, encodeEntries, encodeJson } from "./encoding.ts";
 import { addon, type Handle, runNativeCall, toCamelCase } from "./native.ts";
 import type { CallOptions } from "./options.ts";
 import { recordFailure, startSpan } from "./tracing.ts";
@@ -26,40 +26,90 @@ export function collectElements(elements: unknown): unknown {
   return iterator.take(addon.MAX_ENTRIES_PER_CALL + 1).toArray();
 }
 
-function encodeOption(name: string, value: unknown): unknown {
+/** Leaving one of these out widens the scope, so `undefined` does not count as that. */
+const SCOPE_NAMES = new Set(["tenant", "owner", "kind"]);
+
+function encodeArgument(name: string, value: unknown): unknown {
   switch (name) {
     case "expected":
     case "at":
+    case "upto":
+    case "cursor":
     case "level":
     case "after":
       return encodeCursor(value);
     case "row":
     case "metadata":
-      return value === undefined || value === null ? null : encodeBody(value);
+      return value === null ? null : encodeBody(value);
+    case "entries":
+      return Object.hasOwn(value ?? {}, "encodedEntries") ? value : encodeEntries(value as never);
+    case "ids":
+    case "forget":
+      return collectElements(value);
+    case "limit":
+      return value === Infinity ? Number.MAX_SAFE_INTEGER : value;
+    case "path":
+      return encodePath(value as string | URL);
     default:
       return value;
   }
 }
 
-/** The values of `names` in order. `options` may also have a `signal`. */
-export function listOptions(options: object, names: readonly string[]): unknown[] {
-  checkOptionNames(options, [...names, "signal"]);
-  return names.map((name) => encodeOption(name, Reflect.get(options, name)));
+/** The names of an object's members, with the accessors that it inherits from a class. */
+function listNames(object: object): string[] {
+  const prototype = Object.getPrototypeOf(object) as object | null;
+  if (prototype === null || Object.getPrototypeOf(prototype) === null) {
+    return Object.keys(object);
+  }
+  const inherited = Object.entries(Object.getOwnPropertyDescriptors(prototype))
+    .filter(([, descriptor]) => "get" in descriptor)
+    .map(([name]) => name);
+  return [...new Set([...Object.keys(object), ...inherited, ...listNames(prototype)])];
 }
 
-/** Runs a call with `values` as its arguments. The caller has validated its other options. */
-export async function runCallWithSignal<Result>(
+const nativeNames = new Map<string, string>();
+
+function toNativeName(name: string): string {
+  if (!/^[a-zA-Z]{1,30}$/.test(name)) {
+    throw new TypeError(`unknown argument ${JSON.stringify(name)}`);
+  }
+  return name.replace(/[A-Z]/g, (initial) => `_${initial.toLowerCase()}`);
+}
+
+/**
+ * The names and values of the members of `sources`, alternating. The native call rejects a name that
+ * it does not declare, since a misspelt `owner` or `expected` would drop a safeguard.
+ */
+export function listArguments(...sources: object[]): unknown[] {
+  const values: unknown[] = [];
+  for (const source of sources) {
+    checkType("options", source, "object");
+    for (const name of listNames(source)) {
+      const value: unknown = Reflect.get(source, name);
+      if (name !== "signal" && (value !== undefined || SCOPE_NAMES.has(name))) {
+        const nativeName = nativeNames.getOrInsertComputed(name, toNativeName);
+        values.push(nativeName, encodeArgument(name, value));
+      }
+    }
+  }
+  return values;
+}
+
+/** Runs a call whose arguments are the members of `required` and of `options`. */
+export async function runCall<Result>(
   handle: Handle,
   name: string,
-  values: unknown[],
-  signal: AbortSignal | null | undefined,
+  required: object,
+  options: CallOptions = {},
 ): Promise<Result> {
-  if (signal !== undefined && signal !== null && typeof signal.throwIfAborted !== "function") {
+  const values = listArguments(required, options);
+  const signal = options.signal ?? undefined;
+  if (signal !== undefined && typeof signal.throwIfAborted !== "function") {
     throw new TypeError("signal must be an AbortSignal");
   }
   const span = startSpan(name);
   try {
-    return (await runNativeCall(handle, name, values, signal ?? undefined)) as Result;
+    return (await runNativeCall(handle, name, values, signal)) as Result;
   } catch (error) {
     if (span !== undefined) {
       recordFailure(span, error);
@@ -68,18 +118,6 @@ export async function runCallWithSignal<Result>(
   } finally {
     span?.end();
   }
-}
-
-/** Runs a call whose arguments are `values` and then the options `optionNames`. */
-export function runCall<Result>(
-  handle: Handle,
-  name: string,
-  values: unknown[],
-  options: CallOptions,
-  optionNames: readonly string[] = [],
-): Promise<Result> {
-  const allValues = [...values, ...listOptions(options, optionNames)];
-  return runCallWithSignal(handle, name, allValues, options.signal);
 }
 
 /** A report with camelCase field names. The keys of a distribution are data, and stay. */

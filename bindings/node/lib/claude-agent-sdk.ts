@@ -13,14 +13,11 @@ import type {
 
 import { checkOptionNames, checkType } from "./encoding.ts";
 import { Client, ConflictError, encodeJson, Entry, InvalidError } from "./index.ts";
-import type { Cursor, Session, SessionInfo, SharedClientOptions } from "./index.ts";
+import type { Cursor, OwnerOptions, Session, SessionInfo, SharedClientOptions } from "./index.ts";
 
 type SummaryData = SessionSummaryEntry["data"];
 
-export interface AgememSessionStoreOptions {
-  /** It records this owner, lists only its sessions, and rejects a session of another. */
-  owner?: string | undefined;
-}
+export type AgememSessionStoreOptions = OwnerOptions;
 
 const SDK_NAME = "node";
 const SUMMARY_OVERHEAD_BYTES = 1000;
@@ -120,8 +117,9 @@ export class AgememSessionStore implements SessionStore {
     if (!(client instanceof Client)) {
       throw new TypeError("client must be an agemem Client");
     }
-    this.client = client;
-    this.owner = options.owner;
+    const scoped = "owner" in options ? client.withOwner(options.owner as string) : client;
+    this.client = scoped.withKind("claude");
+    this.owner = scoped.owner ?? undefined;
   }
 
   /** Stores with equal client options share one client. */
@@ -129,20 +127,20 @@ export class AgememSessionStore implements SessionStore {
     options: SharedClientOptions & AgememSessionStoreOptions = {},
   ): AgememSessionStore {
     const { owner, ...clientOptions } = options;
-    return new this(Client.fromUrl(clientOptions), { owner });
+    return new this(Client.fromUrl(clientOptions), "owner" in options ? { owner } : {});
   }
 
   /** The agemem session that stores the transcript of `key`. */
   getSession({ projectKey, sessionId, subpath }: SessionKey): Session<SessionStoreEntry> {
     const mainId = formatProjectPrefix(projectKey) + escapeComponent("sessionId", sessionId);
     if (subpath === undefined) {
-      return this.client.session(mainId, { owner: this.owner });
+      return this.client.session(mainId);
     }
     checkType("subpath", subpath, "string");
     if (subpath === "") {
       throw new InvalidError("subpath must not be empty: omit it for the main transcript");
     }
-    return this.client.session(`${mainId}/${subpath}`, { owner: this.owner, parent: mainId });
+    return this.client.session(`${mainId}/${subpath}`, { parent: mainId });
   }
 
   /** Stores `entries` and the updated summary in one transaction. */
@@ -245,7 +243,7 @@ export class AgememSessionStore implements SessionStore {
   }
 
   async #listTranscripts(filter: { prefix: string } | { parent: string }): Promise<SessionInfo[]> {
-    const infos = this.client.iterateSessions({ ...filter, owner: this.owner });
+    const infos = this.client.iterateSessions(filter);
     return (await Array.fromAsync(infos)).filter((info) => info.entries > 0);
   }
 }

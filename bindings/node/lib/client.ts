@@ -2,29 +2,26 @@
 
 import { isMainThread } from "node:worker_threads";
 
-import { collectElements, convertReport, encodePath, listOptions } from "./calls.ts";
-import { runCall, runCallWithSignal } from "./calls.ts";
+import { collectElements, convertReport, encodePath, listArguments, runCall } from "./calls.ts";
 import { checkOptionNames, checkType, encodeJson } from "./encoding.ts";
 import { runLoader } from "./loader.ts";
 import { bridge, type Handle } from "./native.ts";
 import type * as options from "./options.ts";
 import { iteratePages } from "./paging.ts";
-import { toRow } from "./results.ts";
+import { toRow } from "./records.ts";
 import type * as results from "./results.ts";
 import { type ClientScope, Session } from "./session.ts";
 
-const DEFAULT_SEARCH_LIMIT = 10;
-const MEMORY_FIELDS = [
+const MEMORY_ITERATOR_OPTION_NAMES = [
   "owner",
+  "kind",
   "type",
-  "importance",
-  "halfLifeDays",
-  "sensitive",
   "metadata",
-  "expiresIn",
+  "prefix",
+  "after",
+  "pageSize",
+  "signal",
 ];
-const TTL_FIELDS = ["type", "importance", "accesses"];
-const LOAD_FIELDS = ["ttl", "stale", "absentTtl", "jitter", "public", "loadTimeout"];
 const CLIENT_OPTION_NAMES = [
   "databaseUrl",
   "redisUrl",
@@ -62,7 +59,12 @@ function createScope(options: options.ClientOptions, isShared: boolean): ClientS
     settings.redisUrl ??= process.env["REDIS_URL"];
   }
   const json = encodeJson({ ...settings, session, config: config && encodePath(config) });
-  return { handle: bridge.createClient(json, isShared), tenant: undefined, afterAppend };
+  return {
+    handle: bridge.createClient(json, isShared),
+    tenant: undefined,
+    owner: null,
+    afterAppend,
+  };
 }
 
 /** Postgres first, with a local cache and Redis that may fail at any moment. */
@@ -90,11 +92,36 @@ export class Client implements AsyncDisposable {
     return "tenant" in options ? client.tenant(tenant as string) : client;
   }
 
-  /** The same connections, with every key and row scoped to a tenant. */
+  /** The same connections, with every key and row scoped to a tenant. Call it before `withOwner`. */
   tenant(name: string): Client {
-    checkType("tenant", name, "string");
-    const handle = bridge.createTenant(this.#handle, name);
-    return Client.#fromScope({ ...this.#scope, handle, tenant: name });
+    return this.#narrowScope({ tenant: name });
+  }
+
+  /**
+   * The same connections, for one owner. Every call sees and changes only that owner's data, and
+   * throws OwnerMismatchError for an id that has another owner or none. Nothing widens the scope
+   * again. The option `owner` of a call or an adapter means the same.
+   */
+  withOwner(owner: string): Client {
+    return this.#narrowScope({ owner });
+  }
+
+  /**
+   * The same connections, for the sessions and memories of an adapter. A write to an id of another
+   * kind is refused. Listings, searches, consolidation and archiving cover only this kind.
+   */
+  withKind(kind: string): Client {
+    return this.#narrowScope({ kind });
+  }
+
+  /** The owner of this scope, or null for the whole tenant. */
+  get owner(): string | null {
+    return this.#scope.owner;
+  }
+
+  #narrowScope(names: { tenant?: string; owner?: string; kind?: string }): Client {
+    const handle = bridge.deriveHandle(this.#handle, listArguments(names));
+    return Client.#fromScope({ ...this.#scope, ...names, handle });
   }
 
   /** A handle to a session, which its first write creates. */
@@ -102,19 +129,24 @@ export class Client implements AsyncDisposable {
     return new Session(this.#scope, id, options);
   }
 
-  /** Connects now rather than on first use, and creates or migrates the schema. */
+  /** Connects now rather than on first use, and creates the schema if there is none. */
   async ready(options: options.CallOptions = {}): Promise<void> {
-    await runCall(this.#handle, "ready", [], options);
+    await runCall(this.#handle, "ready", {}, options);
+  }
+
+  /** Does what `agemem migrate` does, which may lock out the clients of earlier releases. */
+  async migrateSchema(options: options.CallOptions = {}): Promise<void> {
+    await runCall(this.#handle, "migrate_schema", {}, options);
   }
 
   /**
    * Finishes pending cache writes. A client from the constructor then closes its connections, and
-   * drops its local cache and counters; a later call connects again. One from `tenant` or `fromUrl`
+   * drops its local cache and counters; a later call connects again. Any other
    * shares its connections, and leaves them open.
    */
   async close(): Promise<void> {
     if (bridge.isClientOpen(this.#handle)) {
-      await runCall(this.#handle, "close", [], {});
+      await runCall(this.#handle, "close", {});
       if (this.#ownsConnections) {
         bridge.releaseHandle(this.#handle);
       }
@@ -137,13 +169,12 @@ export class Client implements AsyncDisposable {
 
   /** The module's health report. */
   async health(options: options.CallOptions = {}): Promise<results.Health> {
-    return convertReport(await runCall(this.#handle, "health", [], options)) as results.Health;
+    return convertReport(await runCall(this.#handle, "health", {}, options)) as results.Health;
   }
 
   /** One page of sessions with their rows. */
   async sessions(filter: options.SessionFilter = {}): Promise<results.SessionInfo[]> {
-    const names = ["owner", "after", "limit", "order", "parent", "prefix"];
-    const infos = await runCall<results.SessionInfo[]>(this.#handle, "sessions", [], filter, names);
+    const infos = await runCall<results.SessionInfo[]>(this.#handle, "sessions", {}, filter);
     infos.forEach((info) => toRow(info.row));
     return infos;
   }
@@ -157,22 +188,22 @@ export class Client implements AsyncDisposable {
 
   /** The tenants that have a session or a memory. */
   async listTenants(options: options.CallOptions = {}): Promise<string[]> {
-    return await runCall(this.#handle, "list_tenants", [], options);
+    return await runCall(this.#handle, "list_tenants", {}, options);
   }
 
-  /** Removes an owner's sessions and memories from every tier. */
+  /** Removes an owner's sessions, memories and `getOrLoad` values from every tier. */
   async eraseOwner(owner: string, options: options.CallOptions = {}): Promise<results.Erased> {
-    return await runCall(this.#handle, "erase_owner", [owner], options);
+    return await runCall(this.#handle, "erase_owner", { owner }, options);
   }
 
   /** Removes a tenant's sessions, memories and `getOrLoad` values from every tier. */
   async eraseTenant(tenant: string, options: options.CallOptions = {}): Promise<results.Erased> {
-    return await runCall(this.#handle, "erase_tenant", [tenant], options);
+    return await runCall(this.#handle, "erase_tenant", { tenant }, options);
   }
 
-  /** Erases this tenant's sessions that have not changed for so long, and returns how many. */
+  /** Erases this scope's sessions that have not changed for so long, and returns how many. */
   async eraseIdleSessions(idleSeconds: number, options: options.CallOptions = {}): Promise<number> {
-    return await runCall(this.#handle, "erase_idle_sessions", [idleSeconds], options);
+    return await runCall(this.#handle, "erase_idle_sessions", { idleSeconds }, options);
   }
 
   /** Writes an owner's sessions and memories to a file, with ids, times and rows. */
@@ -181,7 +212,7 @@ export class Client implements AsyncDisposable {
     path: string | URL,
     options: options.CallOptions = {},
   ): Promise<results.ArchiveCounts> {
-    return await runCall(this.#handle, "export_owner", [owner, encodePath(path)], options);
+    return await runCall(this.#handle, "export_owner", { owner, path }, options);
   }
 
   /** Restores a file of `exportOwner` into this tenant, and returns what it added. */
@@ -189,14 +220,12 @@ export class Client implements AsyncDisposable {
     path: string | URL,
     options: options.CallOptions = {},
   ): Promise<results.ArchiveCounts> {
-    return await runCall(this.#handle, "import_archive", [encodePath(path)], options);
+    return await runCall(this.#handle, "import_archive", { path }, options);
   }
 
-  /** Stores a memory, in place of any with this id that has the same owner or none. */
+  /** Stores a memory, in place of any with this id. */
   async remember(content: string, options: options.RememberOptions = {}): Promise<results.Memory> {
-    const [id, ageDays, ...fields] = listOptions(options, ["id", "ageDays", ...MEMORY_FIELDS]);
-    const values = [id, ageDays, content, ...fields];
-    return await runCallWithSignal(this.#handle, "remember", values, options.signal);
+    return await runCall(this.#handle, "remember", { content }, options);
   }
 
   /**
@@ -207,53 +236,57 @@ export class Client implements AsyncDisposable {
     memories: Iterable<options.NewMemory>,
     options: options.RememberManyOptions = {},
   ): Promise<results.Memory[]> {
-    const [forget, owner] = listOptions(options, ["forget", "owner"]);
     const collected = collectElements(memories);
     if (!Array.isArray(collected)) {
       throw new TypeError("memories must be an array or another iterable of memories");
     }
-    const names = ["id", "ageDays", "content", ...MEMORY_FIELDS];
-    const flatFields = collected.flatMap((memory: object) => listOptions(memory, names));
-    const values = [flatFields, collectElements(forget), owner];
-    return await runCallWithSignal(this.#handle, "remember_many", values, options.signal);
+    const required = { memories: collected.map((memory: object) => listArguments(memory)) };
+    return await runCall(this.#handle, "remember_many", required, options);
   }
 
   /** One memory. It counts as an access. */
-  async recall(id: string, options: options.FreshnessOptions = {}): Promise<results.Memory | null> {
-    return await runCall(this.#handle, "recall", [id], options, ["level"]);
+  async recall(id: string, options: options.RecallOptions = {}): Promise<results.Memory | null> {
+    return await runCall(this.#handle, "recall", { id }, options);
   }
 
   /** Up to 10,000 memories, in the order of `ids`. */
   async recallMany(
     ids: Iterable<string>,
-    options: options.FreshnessOptions = {},
+    options: options.RecallOptions = {},
   ): Promise<(results.Memory | null)[]> {
-    return await runCall(this.#handle, "recall_many", [collectElements(ids)], options, ["level"]);
+    return await runCall(this.#handle, "recall_many", { ids }, options);
   }
 
   /** As a strict `recallMany`, and restarts the `expiresIn` of each memory that has one. */
   async renewMemories(
     ids: Iterable<string>,
-    options: options.CallOptions = {},
+    options: options.ScopedOptions = {},
   ): Promise<(results.Memory | null)[]> {
-    return await runCall(this.#handle, "renew_memories", [collectElements(ids)], options);
+    return await runCall(this.#handle, "renew_memories", { ids }, options);
   }
 
-  /** Changes what is given; `owner` transfers the memory. Its age and access count stay. */
+  /** Changes what is given. Its age and access count stay. */
   async update(id: string, changes: options.UpdateOptions): Promise<results.Memory> {
-    const names = ["expectedVersion", "content", ...MEMORY_FIELDS];
-    return await runCall(this.#handle, "update", [id], changes, names);
+    return await runCall(this.#handle, "update", { id }, changes);
+  }
+
+  /** Assigns or transfers a memory. It is refused in an owner's scope. */
+  async setMemoryOwner(
+    id: string,
+    owner: string,
+    options: options.CallOptions = {},
+  ): Promise<results.Memory> {
+    return await runCall(this.#handle, "set_memory_owner", { id, owner }, options);
   }
 
   /** Removes a memory from both stores, and returns whether it existed. */
-  async forget(id: string, options: options.CallOptions = {}): Promise<boolean> {
-    return await runCall(this.#handle, "forget", [id], options);
+  async forget(id: string, options: options.ScopedOptions = {}): Promise<boolean> {
+    return await runCall(this.#handle, "forget", { id }, options);
   }
 
   /** One page of memories. It counts no access. */
   async memories(filter: options.MemoryFilter = {}): Promise<results.Memory[]> {
-    const names = ["owner", "type", "metadata", "prefix", "after", "limit", "offset", "order"];
-    return await runCall(this.#handle, "memories", [], filter, names);
+    return await runCall(this.#handle, "memories", {}, filter);
   }
 
   /**
@@ -264,25 +297,14 @@ export class Client implements AsyncDisposable {
     query: string,
     filter: Omit<options.MemoryFilter, "after" | "order"> = {},
   ): Promise<results.Memory[]> {
-    const names = ["limit", "offset", "owner", "type", "metadata", "prefix"];
-    const [limit = DEFAULT_SEARCH_LIMIT, offset, ...filters] = listOptions(filter, names);
-    const values = [query, ...filters, null, limit, offset];
-    return await runCallWithSignal(this.#handle, "search_memories", values, filter.signal);
+    return await runCall(this.#handle, "search_memories", { query }, filter);
   }
 
   /** Yields every memory that matches, by id. It counts no access. */
   iterateMemories(
     filter: options.Paged<Omit<options.MemoryFilter, "offset" | "order">> = {},
   ): AsyncGenerator<results.Memory, void> {
-    checkOptionNames(filter, [
-      "owner",
-      "type",
-      "metadata",
-      "prefix",
-      "after",
-      "pageSize",
-      "signal",
-    ]);
+    checkOptionNames(filter, MEMORY_ITERATOR_OPTION_NAMES);
     return iteratePages(filter, this.memories.bind(this), (memory) => memory.id);
   }
 
@@ -294,41 +316,38 @@ export class Client implements AsyncDisposable {
     delimiter: string,
     filter: Pick<options.MemoryFilter, "owner" | "prefix" | "after" | "limit" | "signal"> = {},
   ): Promise<string[]> {
-    const names = ["owner", "prefix", "after", "limit"];
-    return await runCall(this.#handle, "list_memory_prefixes", [delimiter], filter, names);
+    return await runCall(this.#handle, "list_memory_prefixes", { delimiter }, filter);
   }
 
-  /** Replaces several memories with one, atomically. It keeps their owner and `sensitive`. */
+  /**
+   * Replaces several memories with one, atomically. It keeps their owner and `sensitive`, and by
+   * default expires with the first of them. If only some expire, give `expiresIn`.
+   */
   async consolidate(
     ids: Iterable<string>,
     content: string,
     options: options.ConsolidateOptions = {},
   ): Promise<results.Memory> {
-    const [id, ...fields] = listOptions(options, ["id", ...MEMORY_FIELDS]);
-    const values = [collectElements(ids), id, null, content, ...fields];
-    return await runCallWithSignal(this.#handle, "consolidate", values, options.signal);
+    return await runCall(this.#handle, "consolidate", { ids, content }, options);
   }
 
   /** Moves memories whose retention is below `threshold`, 0.1 by default, to the archival type. */
   async archive(
-    options: options.CallOptions & { threshold?: number | undefined } = {},
+    options: options.ScopedOptions & { threshold?: number | undefined } = {},
   ): Promise<number> {
-    const [threshold = 0.1] = listOptions(options, ["threshold"]);
-    return await runCallWithSignal(this.#handle, "archive", [threshold], options.signal);
+    return await runCall(this.#handle, "archive", {}, options);
   }
 
   /** Caches the most valuable memories in `maxBytes`, 64 MiB by default. Returns how many. */
   async warm(
     options: options.CallOptions & { maxBytes?: number | undefined } = {},
   ): Promise<number> {
-    const [maxBytes = 64 << 20] = listOptions(options, ["maxBytes"]);
-    return await runCallWithSignal(this.#handle, "warm", [maxBytes], options.signal);
+    return await runCall(this.#handle, "warm", {}, options);
   }
 
   /** The TTL in seconds of such a memory, by the module's settings or else the defaults. */
   async calculateTtl(attributes: options.CalculateTtlOptions = {}): Promise<number> {
-    const names = [...TTL_FIELDS, "ageDays", "halfLifeDays"];
-    return await runCall(this.#handle, "calculate_ttl", [], attributes, names);
+    return await runCall(this.#handle, "calculate_ttl", {}, attributes);
   }
 
   /** Extends the TTL of a memory's cached copy as an access does. Null if it is not cached. */
@@ -336,7 +355,7 @@ export class Client implements AsyncDisposable {
     id: string,
     options: options.ExtendTtlOptions = {},
   ): Promise<results.TtlExtension | null> {
-    return await runCall(this.#handle, "extend_ttl", [id], options, TTL_FIELDS);
+    return await runCall(this.#handle, "extend_ttl", { id }, options);
   }
 
   /**
@@ -350,7 +369,7 @@ export class Client implements AsyncDisposable {
   ): Promise<results.Loaded> {
     checkType("loader", loader, "function");
     type LoadStep = [results.Loaded, null] | [results.Loaded | null, Handle];
-    const step = runCall<LoadStep>(this.#handle, "begin_load", [key], options, LOAD_FIELDS);
+    const step = runCall<LoadStep>(this.#handle, "begin_load", { key }, options);
     const [cached, ticket] = await step;
     return ticket === null ? cached : await runLoader(ticket, loader, cached, options.signal);
   }
@@ -358,8 +377,8 @@ export class Client implements AsyncDisposable {
   /** Drops what `getOrLoad` cached, or with `soft` marks it stale. Returns whether Redis did. */
   async invalidate(
     key: string,
-    options: options.CallOptions & { soft?: boolean | undefined } = {},
+    options: options.ScopedOptions & { soft?: boolean | undefined } = {},
   ): Promise<boolean> {
-    return await runCall(this.#handle, "invalidate", [key], options, ["soft"]);
+    return await runCall(this.#handle, "invalidate", { key }, options);
   }
 }

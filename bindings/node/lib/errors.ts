@@ -58,7 +58,7 @@ export class NotFoundError extends AgememError {
   readonly code = "AGEMEM_NOT_FOUND";
 }
 
-/** The session or memory has another owner than the call named. */
+/** The session or memory is outside the scope of the owner, or the call spans owners. */
 export class OwnerMismatchError extends AgememError {
   readonly code = "AGEMEM_OWNER_MISMATCH";
 }

@@ -9,9 +9,9 @@ import { describeError } from "./session.ts";
 /** Reports a failure to the callers that wait for this load. */
 async function completeLoad(ticket: Handle, loader: Loader): Promise<Loaded> {
   try {
-    return await runCall<Loaded>(ticket, "complete_load", [await loader()], {});
+    return await runCall<Loaded>(ticket, "complete_load", { value: await loader() });
   } catch (error) {
-    bridge.runSyncCall(ticket, "fail_load", [describeError(error)]);
+    bridge.runSyncCall(ticket, "fail_load", ["cause", describeError(error)]);
     throw error;
   } finally {
     bridge.releaseHandle(ticket);

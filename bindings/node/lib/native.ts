@@ -16,12 +16,11 @@ export interface Handle {
 
 type Variables = Record<string, string>;
 
-/** See `src/bridge.rs`. */
+/** See `src/bridge.rs`. `values` alternates the names and the values of arguments. */
 interface Bridge {
   createClient(optionsJson: string, isShared: boolean): Handle;
   createCacheClient(redisUrl: string): Handle;
-  createTenant(client: Handle, name: string): Handle;
-  createSession(client: Handle, id: string, owner: string | null, parent: string | null): Handle;
+  deriveHandle(client: Handle, values: unknown[]): Handle;
   isClientOpen(handle: Handle): boolean;
   releaseHandle(handle: Handle): void;
   startCall(token: number, handle: Handle, name: string, values: unknown[]): void;

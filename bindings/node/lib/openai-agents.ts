@@ -1,9 +1,10 @@
 // A session store for the OpenAI Agents SDK.
 
 import { createHash } from "node:crypto";
+import { createRequire } from "node:module";
 import { isDeepStrictEqual } from "node:util";
 
-import { UserError } from "@openai/agents";
+import type * as sdk from "@openai/agents";
 import type {
   AgentInputItem,
   SessionHistoryRewriteArgs,
@@ -22,18 +23,25 @@ import {
   Entry,
   HistoryGoneError,
 } from "./index.ts";
-import type { Budget, Cursor, Level, Session, SharedClientOptions, StoredEntry } from "./index.ts";
+import type {
+  Budget,
+  Cursor,
+  Level,
+  OwnerOptions,
+  Session,
+  SharedClientOptions,
+  StoredEntry,
+} from "./index.ts";
 
 type Item = AgentInputItem;
 
 /** With `maxEntries` or `maxTokens`, the model gets a context window. */
-export type AgememSessionOptions = Budget & {
-  /** The first write records it, and every call fails if the session has another. */
-  owner?: string | undefined;
-  level?: Level | undefined;
-  /** Gives each added item's token count, in place of the estimate. */
-  countTokens?: ((item: AgentInputItem) => number) | undefined;
-};
+export type AgememSessionOptions = Budget &
+  OwnerOptions & {
+    level?: Level | undefined;
+    /** Gives each added item's token count, in place of the estimate. */
+    countTokens?: ((item: AgentInputItem) => number) | undefined;
+  };
 
 /** Shows that a transaction was applied: the hashes of its `operationId` and of its content. */
 interface Receipt {
@@ -44,6 +52,17 @@ interface Receipt {
 const OPTION_NAMES = ["owner", "level", "maxEntries", "maxTokens", "countTokens"];
 /** The id of the last entry that a transaction writes is its receipt. */
 const RECEIPT_ID = /^operation:(?<operation>\w{32}):(?<content>\w{32})$/;
+
+/**
+ * The SDK's error, from the copy that the application has loaded. Importing a second copy, which has
+ * another module format, would install its default trace exporter.
+ */
+async function createUserError(message: string): Promise<Error> {
+  const require = createRequire(import.meta.url);
+  const loaded = require.cache[require.resolve("@openai/agents")]?.exports as
+    typeof sdk | undefined;
+  return new (loaded ?? (await import("@openai/agents"))).UserError(message);
+}
 
 function hashText(text: string): string {
   return createHash("sha256").update(text).digest("hex").slice(0, 32);
@@ -64,14 +83,16 @@ function hashTransaction(transaction: SessionHistoryTransaction): string {
 }
 
 /** The items that a transaction removes, and those that it adds. */
-function splitTransaction(transaction: SessionHistoryTransaction): [Item[], Item[]] {
+async function splitTransaction(transaction: SessionHistoryTransaction): Promise<[Item[], Item[]]> {
   const lists =
     transaction.type === "append_items"
       ? [[], transaction.items]
       : [transaction.expectedSuffix, transaction.replacement];
   const isKnownType = ["append_items", "replace_suffix"].includes(transaction.type);
   if (!isKnownType || !lists.every(Array.isArray)) {
-    throw new UserError("transaction must be append_items or replace_suffix, with arrays of items");
+    throw await createUserError(
+      "transaction must be append_items or replace_suffix, with arrays of items",
+    );
   }
   return lists as [Item[], Item[]];
 }
@@ -96,8 +117,8 @@ export class AgememSession
     if (!(client instanceof Client)) {
       throw new TypeError("client must be an agemem Client");
     }
-    this.session = client.session(sessionId, { owner: options.owner });
-    this.#client = client;
+    this.#client = "owner" in options ? client.withOwner(options.owner as string) : client;
+    this.session = this.#client.session(sessionId);
     this.#options = options;
   }
 
@@ -107,7 +128,13 @@ export class AgememSession
     options: SharedClientOptions & AgememSessionOptions = {},
   ): AgememSession {
     const { owner, level, maxEntries, maxTokens, countTokens, ...clientOptions } = options;
-    const sessionOptions = { owner, level, maxEntries, maxTokens, countTokens };
+    const sessionOptions = {
+      level,
+      maxEntries,
+      maxTokens,
+      countTokens,
+      ...("owner" in options && { owner }),
+    };
     return new this(sessionId, Client.fromUrl(clientOptions), sessionOptions);
   }
 
@@ -148,7 +175,7 @@ export class AgememSession
     if (this.#isLastCallRead && (maxEntries !== undefined || maxTokens !== undefined)) {
       const window = await this.session.window({ maxEntries, maxTokens });
       if (window.entries.length < window.cursor.seq) {
-        throw new UserError(
+        throw await createUserError(
           "clearSession() after getItems() would delete items outside the window: compact a " +
             "session without maxEntries and maxTokens, or call session.session.clear()",
         );
@@ -201,10 +228,10 @@ export class AgememSession
   async applyHistoryTransaction(args: SessionHistoryTransactionArgs): Promise<void> {
     const { operationId } = args;
     if (typeof operationId !== "string" || operationId.trim() === "") {
-      throw new UserError("operationId must be a non-empty string");
+      throw await createUserError("operationId must be a non-empty string");
     }
     const transaction = normalizeValue(args.transaction);
-    const [expectedSuffix, addedItems] = splitTransaction(transaction);
+    const [expectedSuffix, addedItems] = await splitTransaction(transaction);
     const receipt = { operation: hashText(operationId), content: hashTransaction(transaction) };
     const receiptSession = this.#getReceiptSession();
 
@@ -218,14 +245,18 @@ export class AgememSession
       );
       if (stored !== undefined) {
         if (stored.content !== receipt.content) {
-          throw new UserError("operationId was already applied with a different transaction");
+          throw await createUserError(
+            "operationId was already applied with a different transaction",
+          );
         }
         return;
       }
       let keptCount = storedEntries.length - expectedSuffix.length;
       const suffix = storedEntries.slice(Math.max(keptCount, 0)).map((entry) => entry.item);
       if (!isDeepStrictEqual(suffix, expectedSuffix)) {
-        throw new UserError("the history does not end with the transaction's expectedSuffix");
+        throw await createUserError(
+          "the history does not end with the transaction's expectedSuffix",
+        );
       }
       const entries = this.#toEntries(addedItems);
       const lastKept = storedEntries[keptCount - 1];
@@ -245,8 +276,8 @@ export class AgememSession
   }
 
   #getReceiptSession(): Session<Receipt> {
-    const { id, owner } = this.session;
-    return this.#client.session(`openai-agents-receipts/${hashText(id)}`, { owner, parent: id });
+    const { id } = this.session;
+    return this.#client.session(`openai-agents-receipts/${hashText(id)}`, { parent: id });
   }
 
   #toEntries(items: Item[]): Entry<Item>[] {

@@ -20,6 +20,16 @@ export interface CallOptions {
   signal?: AbortSignal | undefined;
 }
 
+export interface OwnerOptions {
+  /** As `client.withOwner`. It must be a string if it is present. */
+  owner?: string;
+}
+
+export interface ScopedOptions extends CallOptions, OwnerOptions {
+  /** As `client.withKind`. */
+  kind?: string;
+}
+
 /** A `session.storage` block. `${NAME}` in a string is an environment variable. */
 export type StorageConfig = Optional<{
   backend: string;
@@ -68,12 +78,11 @@ export type SharedClientOptions = ClientOptions & {
   tenant?: string;
 };
 
-export type SessionOptions = Optional<{
-  /** The first write records it, and every call fails if the session has another. */
-  owner: string | null;
-  /** The first write creates the session as a child, which is erased with this session. */
-  parent: string | null;
-}>;
+export type SessionOptions = OwnerOptions &
+  Optional<{
+    /** The first write creates the session as a child, which is erased with this session. */
+    parent: string | null;
+  }>;
 
 export interface ConditionalWriteOptions extends CallOptions {
   /** The call fails with ConflictError unless the session is at this cursor. */
@@ -88,6 +97,8 @@ export interface AppendOptions extends ConditionalWriteOptions {
 export type ReadOptions = CallOptions & Optional<{ level: Level }>;
 
 export type FreshnessOptions = CallOptions & Optional<{ level: Freshness }>;
+
+export type RecallOptions = FreshnessOptions & OwnerOptions;
 
 export type TailOptions = ReadOptions &
   Optional<{
@@ -116,9 +127,8 @@ export type PageOptions = CallOptions &
     at: CursorLike;
   }>;
 
-export type SessionFilter = CallOptions &
+export type SessionFilter = ScopedOptions &
   Optional<{
-    owner: string;
     /** Lists the children of this session. By default, only sessions without a parent are listed. */
     parent: string;
     /** The start of the ids. */
@@ -136,21 +146,21 @@ export type Paged<Options> = Omit<Options, "limit" | "before" | "fromEnd"> &
   Optional<{ pageSize: number }>;
 
 /** What a memory has beside its content. */
-export type MemoryFields = Optional<{
-  owner: string | null;
-  /** `episodic` by default. */
-  type: MemoryType;
-  /** From 0 to 1; 0.5 by default. */
-  importance: number;
-  /** 7 by default. */
-  halfLifeDays: number;
-  /** Keeps it out of Redis. */
-  sensitive: boolean;
-  /** A JSON object to filter by. */
-  metadata: Record<string, unknown> | null;
-  /** After this time the memory is never returned. */
-  expiresIn: number | null;
-}>;
+export type MemoryFields = OwnerOptions &
+  Optional<{
+    /** `episodic` by default. */
+    type: MemoryType;
+    /** From 0 to 1; 0.5 by default. */
+    importance: number;
+    /** 7 by default. */
+    halfLifeDays: number;
+    /** Keeps it out of Redis. */
+    sensitive: boolean;
+    /** A JSON object to filter by. */
+    metadata: Record<string, unknown> | null;
+    /** After this time the memory is never returned. Null is no expiry. */
+    expiresIn: number | null;
+  }>;
 
 export type ConsolidateOptions = CallOptions & MemoryFields & Optional<{ id: string }>;
 
@@ -159,12 +169,10 @@ export type RememberOptions = ConsolidateOptions & Optional<{ ageDays: number }>
 /** The arguments of one `remember`. */
 export type NewMemory = Omit<RememberOptions, "signal"> & { content: string };
 
-export type RememberManyOptions = CallOptions &
+export type RememberManyOptions = ScopedOptions &
   Optional<{
     /** The ids of the memories to remove first. */
     forget: Iterable<string>;
-    /** The owner of the memories that name none. A memory to remove must not have another. */
-    owner: string;
   }>;
 
 export type UpdateOptions = CallOptions &
@@ -175,9 +183,8 @@ export type UpdateOptions = CallOptions &
     expectedVersion: number;
   }>;
 
-export type MemoryFilter = CallOptions &
+export type MemoryFilter = ScopedOptions &
   Optional<{
-    owner: string;
     type: MemoryType;
     /** A memory's metadata must contain this, where a value may be a comparison: `{ $gte: 3 }`. */
     metadata: Record<string, unknown>;
@@ -193,10 +200,10 @@ export type MemoryFilter = CallOptions &
     limit: number;
   }>;
 
-export type ExtendTtlOptions = CallOptions &
+export type ExtendTtlOptions = ScopedOptions &
   Optional<{ type: MemoryType; importance: number; accesses: number }>;
 
-export type CalculateTtlOptions = ExtendTtlOptions &
+export type CalculateTtlOptions = Omit<ExtendTtlOptions, "owner"> &
   Optional<{ ageDays: number; halfLifeDays: number }>;
 
 /** What a loader returns. Null or undefined is "not found". */
@@ -204,7 +211,7 @@ export type LoaderResult = string | Uint8Array | null | undefined;
 
 export type Loader = () => LoaderResult | PromiseLike<LoaderResult>;
 
-export type LoadOptions = CallOptions & {
+export type LoadOptions = ScopedOptions & {
   /** How long the value is fresh. */
   ttl: number;
 } & Optional<{

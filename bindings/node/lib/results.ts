@@ -1,7 +1,5 @@
 // The types of results. Durations are in seconds.
 
-import { decodeEntry } from "./encoding.ts";
-
 export type MemoryType = "working" | "episodic" | "semantic" | "procedural" | "archival";
 
 /** One state of one history. It is plain data: `JSON.stringify` gives its text in other clients. */
@@ -46,8 +44,8 @@ export interface StoredEntry<Item = unknown> {
   tokens: number | null;
   /** Its exact bytes. */
   body: Buffer;
-  /** The decoded entry, as a new object on each access. */
-  readonly item: Item;
+  /** The decoded entry. */
+  item: Item;
   /** Null for an entry that release 0.1 stored. */
   createdAt: Date | null;
   /** The cursor of the history that ends with it. */
@@ -67,8 +65,8 @@ export interface Row {
   version: number;
   /** Its exact bytes. */
   json: Buffer;
-  /** The decoded document, as a new object on each access. */
-  readonly value: unknown;
+  /** The decoded document. */
+  value: unknown;
 }
 
 /** One session of a listing. */
@@ -86,6 +84,8 @@ export interface SessionInfo {
   cursor: Cursor;
   /** The value of `after` that continues the listing behind it. */
   pageToken: string;
+  /** Null for the default kind. */
+  kind: string | null;
 }
 
 /** The numbers of sessions and memories that an erasure removed. */
@@ -187,26 +187,4 @@ export interface Health extends KeyStats {
   adaptive?: Record<"budgetBytes" | "usedBytes" | "stateBytes", number> & {
     ttl: Record<string, Record<string, number>>;
   };
-}
-
-const STORED_ENTRY_PROTOTYPE = {
-  get item(): unknown {
-    return decodeEntry((this as StoredEntry).body);
-  },
-};
-
-const ROW_PROTOTYPE = {
-  get value(): unknown {
-    return decodeEntry((this as Row).json);
-  },
-};
-
-/** Adds `item` to the native record. */
-export function toStoredEntry<Item>(record: StoredEntry<Item>): StoredEntry<Item> {
-  return Object.setPrototypeOf(record, STORED_ENTRY_PROTOTYPE) as StoredEntry<Item>;
-}
-
-/** Adds `value` to the native record. */
-export function toRow(record: Row | null): Row | null {
-  return record && (Object.setPrototypeOf(record, ROW_PROTOTYPE) as Row);
 }

@@ -1,31 +1,26 @@
 // A handle to one session.
 
-import { encodeCursor, encodePath, listOptions, runCall, runCallWithSignal } from "./calls.ts";
+import { encodeCursor, listArguments, runCall } from "./calls.ts";
 import { checkOptionNames, checkType, encodeBody, encodeEntries } from "./encoding.ts";
 import type { NewEntry } from "./encoding.ts";
 import { bridge, emitWarning, type Handle } from "./native.ts";
 import type * as options from "./options.ts";
 import { getPageSize } from "./paging.ts";
-import { toRow, toStoredEntry } from "./results.ts";
+import { toRow, toStoredEntry } from "./records.ts";
 import type { Cursor, Page, Row, StoredEntry, Tail, Window } from "./results.ts";
 import { readAttachment, storeAttachment } from "./templates.ts";
-
-const DEFAULT_TAIL_LIMIT = 50;
 
 /** What a session takes from its client. */
 export interface ClientScope {
   readonly handle: Handle;
   readonly tenant: string | undefined;
+  readonly owner: string | null;
   readonly afterAppend: options.AfterAppend | undefined;
 }
 
 export function describeError(error: unknown): string {
   const description = error instanceof Error ? `${error.name}: ${error.message}` : error;
   return typeof description === "string" ? description.toWellFormed() : `a thrown ${typeof error}`;
-}
-
-function encodeLimit(limit: unknown): unknown {
-  return limit === Infinity ? Number.MAX_SAFE_INTEGER : limit;
 }
 
 /**
@@ -38,18 +33,18 @@ export class Session<Item = unknown> {
   readonly parent: string | null;
   readonly #client: ClientScope;
   readonly #handle: Handle;
+  readonly #scopeOptions: { owner?: string };
 
   /** @internal */
   constructor(client: ClientScope, id: string, options: options.SessionOptions) {
     checkOptionNames(options, ["owner", "parent"]);
-    this.id = id;
-    this.owner = options.owner ?? null;
-    this.parent = options.parent ?? null;
     checkType("the session id", id, "string");
-    checkType("owner", this.owner ?? "", "string");
-    checkType("parent", this.parent ?? "", "string");
+    this.#handle = bridge.deriveHandle(client.handle, listArguments({ id }, options));
     this.#client = client;
-    this.#handle = bridge.createSession(client.handle, id, this.owner, this.parent);
+    this.#scopeOptions = "owner" in options ? { owner: options.owner } : {};
+    this.id = id;
+    this.owner = options.owner ?? client.owner;
+    this.parent = options.parent ?? null;
   }
 
   /** Adds entries, all or none, and returns the cursor after them. */
@@ -58,8 +53,7 @@ export class Session<Item = unknown> {
     options: options.AppendOptions = {},
   ): Promise<Cursor> {
     const encoded = encodeEntries(entries);
-    const names = ["expected", "row"];
-    const cursor = await runCall<Cursor>(this.#handle, "append", [encoded], options, names);
+    const cursor = await runCall<Cursor>(this.#handle, "append", { entries: encoded }, options);
     const { afterAppend, tenant } = this.#client;
     if (afterAppend !== undefined && encoded.encodedEntries.length > 0) {
       try {
@@ -74,26 +68,22 @@ export class Session<Item = unknown> {
 
   /** The current cursor. A session that does not exist is at seq 0. */
   async cursor(options: options.CallOptions = {}): Promise<Cursor> {
-    return await runCall(this.#handle, "cursor", [], options);
+    return await runCall(this.#handle, "cursor", {}, options);
   }
 
   /** Exactly the last `limit` entries. */
   async tail(options: options.TailOptions = {}): Promise<Tail<Item>> {
-    const [limit = DEFAULT_TAIL_LIMIT, level] = listOptions(options, ["limit", "level"]);
-    const values = [encodeLimit(limit), level];
-    return await runCallWithSignal(this.#handle, "tail", values, options.signal);
+    return await runCall(this.#handle, "tail", {}, options);
   }
 
   /** Valid model input within a budget: the pinned entries and the newest that fit. */
   async window(options: options.WindowOptions): Promise<Window<Item>> {
-    return await runCall(this.#handle, "window", [], options, ["maxEntries", "maxTokens", "level"]);
+    return await runCall(this.#handle, "window", {}, options);
   }
 
   /** The last `limit` entries, or else a window, or else all, decoded. It copies no bytes. */
   async items(options: options.ItemsOptions = {}): Promise<Item[]> {
-    const values = listOptions(options, ["limit", "maxEntries", "maxTokens", "level"]);
-    values[0] = encodeLimit(values[0]);
-    return await runCallWithSignal(this.#handle, "items", values, options.signal);
+    return await runCall(this.#handle, "items", {}, options);
   }
 
   /**
@@ -101,11 +91,7 @@ export class Session<Item = unknown> {
    * its cursor as `at` to read further pages of the same history.
    */
   async page(options: options.PageOptions = {}): Promise<Page<Item>> {
-    const names = ["fromEnd", "before", "after", "limit", "at"];
-    const [fromEnd = false, before, ...values] = listOptions(options, names);
-    checkType("fromEnd", fromEnd, "boolean");
-    values.push(before ?? (fromEnd ? Number.MAX_SAFE_INTEGER : null));
-    const page = await runCallWithSignal<Page<Item>>(this.#handle, "page", values, options.signal);
+    const page = await runCall<Page<Item>>(this.#handle, "page", {}, options);
     page.entries.forEach(toStoredEntry);
     return page;
   }
@@ -135,16 +121,11 @@ export class Session<Item = unknown> {
   async *follow(
     options: options.CallOptions & { after?: options.CursorLike | undefined } = {},
   ): AsyncGenerator<StoredEntry<Item>, void> {
-    const follower = await runCall<Handle>(this.#handle, "follow", [], options, ["after"]);
+    const follower = await runCall<Handle>(this.#handle, "follow", {}, options);
     try {
       while (true) {
-        const entry = runCallWithSignal<StoredEntry<Item>>(
-          follower,
-          "receive_entry",
-          [],
-          options.signal,
-        );
-        yield toStoredEntry(await entry);
+        const { signal } = options;
+        yield toStoredEntry(await runCall(follower, "receive_entry", {}, { signal }));
       }
     } finally {
       bridge.releaseHandle(follower);
@@ -153,12 +134,12 @@ export class Session<Item = unknown> {
 
   /** Removes the newest entry, and returns its bytes for `decodeEntry`. */
   async pop(options: options.ConditionalWriteOptions = {}): Promise<Buffer | null> {
-    return await runCall(this.#handle, "pop", [], options, ["expected"]);
+    return await runCall(this.#handle, "pop", {}, options);
   }
 
   /** Removes every entry. The session row stays. */
   async clear(options: options.CallOptions = {}): Promise<void> {
-    await runCall(this.#handle, "clear", [], options);
+    await runCall(this.#handle, "clear", {}, options);
   }
 
   /** Removes the entries after the cursor `at`, and appends `entries`, in one transaction. */
@@ -168,9 +149,7 @@ export class Session<Item = unknown> {
       entries?: Iterable<NewEntry<Item>> | undefined;
     } = {},
   ): Promise<Cursor> {
-    const [, expected] = listOptions(options, ["entries", "expected"]);
-    const values = [encodeCursor(at), encodeEntries(options.entries ?? []), expected];
-    return await runCallWithSignal(this.#handle, "truncate", values, options.signal);
+    return await runCall(this.#handle, "truncate", { at }, options);
   }
 
   /** Puts entries in place of the history up to the cursor `upto`. Later entries stay. */
@@ -179,8 +158,12 @@ export class Session<Item = unknown> {
     entries: Iterable<NewEntry<Item>>,
     options: options.CallOptions = {},
   ): Promise<Cursor> {
-    const values = [encodeCursor(upto), encodeEntries(entries)];
-    return await runCall(this.#handle, "replace", values, options);
+    return await runCall(
+      this.#handle,
+      "replace",
+      { upto, entries: encodeEntries(entries) },
+      options,
+    );
   }
 
   /**
@@ -191,29 +174,32 @@ export class Session<Item = unknown> {
     newId: string,
     options: options.CallOptions & { at?: options.CursorLike | undefined } = {},
   ): Promise<Session<Item>> {
-    await runCall(this.#handle, "fork", [newId], options, ["at"]);
-    return new Session(this.#client, newId, { owner: this.owner });
+    await runCall(this.#handle, "fork", { newId }, options);
+    return new Session(this.#client, newId, this.#scopeOptions);
   }
 
-  /** Transfers the session and its children, and returns a handle for the new owner. */
+  /**
+   * Assigns or transfers the session and its children, and returns a handle for `owner`. It is
+   * refused for a child, and in an owner's scope.
+   */
   async setOwner(owner: string, options: options.CallOptions = {}): Promise<Session<Item>> {
-    await runCall(this.#handle, "set_owner", [owner], options);
+    await runCall(this.#handle, "set_owner", { owner }, options);
     return new Session(this.#client, this.id, { owner, parent: this.parent });
   }
 
   /** Removes the session and its children from every tier, and returns whether it existed. */
   async erase(options: options.CallOptions = {}): Promise<boolean> {
-    return await runCall(this.#handle, "erase", [], options);
+    return await runCall(this.#handle, "erase", {}, options);
   }
 
   /** Adds the lines of a JSON Lines file that the session lacks, and returns how many. */
   async importFile(path: string | URL, options: options.CallOptions = {}): Promise<number> {
-    return await runCall(this.#handle, "import_file", [encodePath(path)], options);
+    return await runCall(this.#handle, "import_file", { path }, options);
   }
 
   /** The cached projection, if it was built from the history at `level`. */
   async projection(type: string, options: options.ReadOptions = {}): Promise<Buffer | null> {
-    return await runCall(this.#handle, "projection", [type], options, ["level"]);
+    return await runCall(this.#handle, "projection", { type }, options);
   }
 
   /** Caches what was derived from the history at `cursor`. Returns whether it is served. */
@@ -223,13 +209,13 @@ export class Session<Item = unknown> {
     payload: string | Uint8Array,
     options: options.CallOptions = {},
   ): Promise<boolean> {
-    const values = [type, encodeCursor(cursor), payload];
-    return await runCall(this.#handle, "set_projection", values, options);
+    return await runCall(this.#handle, "set_projection", { type, cursor, payload }, options);
   }
 
   /**
-   * The value of `setAttachment`, or undefined if the local cache no longer holds it. It does no
-   * I/O and no owner check: validate the value against `cursor()` before using it.
+   * The value of `setAttachment`, or undefined if the local cache no longer holds it. Only the
+   * scope of the owner that set it receives it. It does no I/O: validate the value against
+   * `cursor()` before using it.
    */
   getAttachment(): unknown {
     const id = bridge.getAttachmentId(this.#handle);
@@ -258,7 +244,7 @@ export class Session<Item = unknown> {
 
   /** The session's own JSON document. */
   async row(options: options.FreshnessOptions = {}): Promise<Row | null> {
-    return toRow(await runCall(this.#handle, "row", [], options, ["level"]));
+    return toRow(await runCall(this.#handle, "row", {}, options));
   }
 
   /** Stores the session row, and returns its version. An `expectedVersion` of 0 is no row. */
@@ -266,6 +252,6 @@ export class Session<Item = unknown> {
     json: unknown,
     options: options.CallOptions & { expectedVersion?: number | undefined } = {},
   ): Promise<number> {
-    return await runCall(this.#handle, "set_row", [encodeBody(json)], options, ["expectedVersion"]);
+    return await runCall(this.#handle, "set_row", { json: encodeBody(json) }, options);
   }
 }

@@ -1,12 +1,11 @@
 // The TTL functions. They need no Postgres, their values are not durable, and their keys have no prefix.
 
-import { convertReport, listOptions, runCall } from "./calls.ts";
+import { convertReport, listArguments, runCall } from "./calls.ts";
 import { InvalidError } from "./errors.ts";
 import { bridge, type Handle } from "./native.ts";
 import type { CallOptions } from "./options.ts";
 import type { Health, MemoryType, TtlExtension } from "./results.ts";
 
-const ATTRIBUTE_NAMES = ["type", "importance", "accessCount", "ageInDays", "halfLifeDays"];
 const POLICY_VARIABLES = [
   "REDIS_TTL_ENABLED",
   "BASE_TTL_SECONDS",
@@ -73,6 +72,12 @@ export interface CacheHealth {
   memoryUsage: number;
 }
 
+/** These functions have the parameter names of their specification. */
+function renameParameters({ accessCount, ageInDays, ...others }: TTLParams): object & CallOptions {
+  const renamed = { accesses: accessCount, ageDays: ageInDays };
+  return { ...others, ...renamed } as CallOptions;
+}
+
 function readPolicyVariables(): Record<string, string> {
   return Object.fromEntries(POLICY_VARIABLES.map((name) => [name, process.env[name] ?? ""]));
 }
@@ -105,29 +110,32 @@ function getCacheHandle(): Handle {
 
 /** The TTL in seconds, without jitter, by this process's environment. It is 0 for `archival`. */
 export function calculateTTL(params: TTLParams): number {
-  return bridge.calculateTtl(readPolicyVariables(), listOptions(params, ATTRIBUTE_NAMES));
+  return bridge.calculateTtl(readPolicyVariables(), listArguments(renameParameters(params)));
 }
 
 /** Stores a value in Redis under the TTL that the server computes. */
 export async function setMemoryWithTTL(params: SetMemoryParams): Promise<SetMemoryResult> {
   type Expiry = { ttl: number; expiresAt: Date } | null;
-  const names = ["key", "value", ...ATTRIBUTE_NAMES];
-  const expiry = await runCall<Expiry>(getCacheHandle(), "set_value", [], params, names);
+  const expiry = await runCall<Expiry>(getCacheHandle(), "set_value", {}, renameParameters(params));
   const { ttl, expiresAt } = expiry ?? { ttl: 0, expiresAt: new Date() };
   return { success: expiry !== null, key: params.key, ttl, expiresAt };
 }
 
 /** Extends the TTL of a value as an access does. It never shortens it. */
 export async function extendTTL(params: ExtendTTLParams): Promise<ExtendTTLResult> {
-  const [handle, names] = [getCacheHandle(), ["key", "type", "importance", "accessCount"]];
-  const extension = await runCall<TtlExtension | null>(handle, "extend_ttl", [], params, names);
+  const extension = await runCall<TtlExtension | null>(
+    getCacheHandle(),
+    "extend_ttl",
+    {},
+    renameParameters(params),
+  );
   const { ttl, remaining } = extension ?? { ttl: 0, remaining: 0 };
   return { success: extension !== null, key: params.key, newTTL: ttl, remainingTTL: remaining };
 }
 
 /** The main figures of the module's health report. */
 export async function getCacheHealth(options: CallOptions = {}): Promise<CacheHealth> {
-  const health = convertReport(await runCall(getCacheHandle(), "health", [], options)) as Health;
+  const health = convertReport(await runCall(getCacheHandle(), "health", {}, options)) as Health;
   return {
     totalKeys: health.totalKeys,
     avgTTL: health.avgTtl,

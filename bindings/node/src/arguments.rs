@@ -1,6 +1,6 @@
 //! Converting JavaScript values to the arguments of calls.
 
-use agemem_client::binding::{ArgumentError, Value};
+use agemem_client::binding::{ArgumentError, Arguments, Value};
 use agemem_client::{Bytes, Error, NewEntry};
 use napi::JsString;
 use napi::bindgen_prelude::*;
@@ -10,7 +10,7 @@ use crate::hooks::Fallible;
 const MAX_SAFE_INTEGER: f64 = 9_007_199_254_740_991.0;
 
 /// Rejects lone surrogates, which Node would replace, so that two ids could name one session.
-pub(crate) fn convert_text(value: Unknown) -> Fallible<String> {
+fn convert_text(value: Unknown) -> Fallible<String> {
     let text = String::from_unknown(value)?;
     if text.contains(char::REPLACEMENT_CHARACTER) {
         let units = JsString::from_unknown(value)?.into_utf16()?;
@@ -69,8 +69,8 @@ fn convert_elements<T>(
     (0..array.len()).map(|index| convert_element(array.get_element(index)?)).collect()
 }
 
-/// An array becomes an empty list, so the conversion never recurses.
-fn convert_scalar(value: Unknown) -> Fallible<Value> {
+/// `depth` is 0 for an argument, 1 for its elements, and 2 for their fields.
+fn convert_value(value: Unknown, depth: usize) -> Fallible<Value> {
     Ok(match value.get_type()? {
         ValueType::Undefined | ValueType::Null => Value::Null,
         ValueType::String => Value::Text(convert_text(value)?),
@@ -81,15 +81,29 @@ fn convert_scalar(value: Unknown) -> Fallible<Value> {
             }
             number => Value::Float(number),
         },
-        ValueType::Object if value.is_array()? => Value::List(Vec::new()),
+        ValueType::Object if value.is_array()? => {
+            let array = Array::from_unknown(value)?;
+            match depth {
+                0 => Value::List(convert_elements(&array, |element| convert_value(element, 1))?),
+                1 => Value::Fields(convert_fields(&array, 2)?),
+                _ => Value::List(Vec::new()),
+            }
+        }
         ValueType::Object => convert_object(value)?,
         other => Value::Unsupported(format!("a {}", other.to_string().to_lowercase())),
     })
 }
 
-pub(crate) fn convert_arguments(arguments: &Array) -> Fallible<Vec<Value>> {
-    convert_elements(arguments, |value| match value.is_array()? {
-        true => Ok(Value::List(convert_elements(&Array::from_unknown(value)?, convert_scalar)?)),
-        false => convert_scalar(value),
-    })
+/// `pairs` alternates names and values, as `listArguments` of `lib/calls.ts` builds it.
+fn convert_fields(pairs: &Array, depth: usize) -> Fallible<Vec<(String, Value)>> {
+    let convert_pair = |index: u32| {
+        let name = convert_text(pairs.get_element(2 * index)?);
+        let name = name.map_err(|_| ArgumentError::WrongType("an argument has a nested array".into()))?;
+        Ok((name, convert_value(pairs.get_element(2 * index + 1)?, depth)?))
+    };
+    (0..pairs.len() / 2).map(convert_pair).collect()
+}
+
+pub(crate) fn convert_arguments(pairs: &Array) -> Fallible<Arguments> {
+    convert_fields(pairs, 0).map(Arguments)
 }

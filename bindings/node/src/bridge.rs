@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
-use agemem_client::binding::{self, CallFuture, Receiver, SharedClients, Value};
+use agemem_client::binding::{self, CallFuture, HandlePath, Receiver, SharedClients, Value};
 use agemem_client::{
     Attachment, CacheClient, Client, ClientOptions, Config, Cursor, Error, NewEntry,
 };
@@ -19,8 +19,8 @@ use napi::bindgen_prelude::*;
 use napi_derive::napi;
 use parking_lot::Mutex;
 
-use crate::arguments::{convert_arguments, convert_text};
-use crate::handle::{ClientSource, Handle, Scope, SessionName};
+use crate::arguments::convert_arguments;
+use crate::handle::{ClientSource, Handle, Scope};
 use crate::hooks::{EventSender, Fallible, Hooks};
 use crate::results::ResultConverter;
 use crate::runtime::{get_runtime, take_warnings};
@@ -114,7 +114,7 @@ impl Bridge {
                 true => self.shared_sources.get_or_create(config, create_source),
                 false => create_source(&config),
             }?;
-            Ok(Handle::from_scope(Scope { source, tenant: None, session: None })?.into())
+            Ok(Handle::from_scope(Scope { source, path: HandlePath::default() })?.into())
         })
     }
 
@@ -127,35 +127,13 @@ impl Bridge {
         })
     }
 
+    /// A handle in a narrower scope, or to a session.
     #[napi(catch_unwind)]
-    pub fn create_tenant(
-        &self,
-        env: &Env,
-        client: &External<Handle>,
-        name: Unknown,
-    ) -> Result<External<Handle>> {
+    pub fn derive_handle(&self, env: &Env, client: &External<Handle>, arguments: Array) -> Result<External<Handle>> {
         self.run_with_hooks(env, |_| {
-            let scope = Scope { tenant: Some(convert_text(name)?), ..client.get_scope()?.clone() };
-            Ok(Handle::from_scope(scope)?.into())
-        })
-    }
-
-    #[napi(catch_unwind)]
-    pub fn create_session(
-        &self,
-        env: &Env,
-        client: &External<Handle>,
-        id: Unknown,
-        owner: Option<Unknown>,
-        parent: Option<Unknown>,
-    ) -> Result<External<Handle>> {
-        self.run_with_hooks(env, |_| {
-            let session = Some(SessionName {
-                id: convert_text(id)?,
-                owner: owner.map(convert_text).transpose()?,
-                parent: parent.map(convert_text).transpose()?,
-            });
-            Ok(Handle::from_scope(Scope { session, ..client.get_scope()?.clone() })?.into())
+            let Scope { source, path } = client.get_scope()?;
+            let path = path.extend_path(convert_arguments(&arguments)?)?;
+            Ok(Handle::from_scope(Scope { source: source.clone(), path })?.into())
         })
     }
 

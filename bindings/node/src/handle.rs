@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use agemem_client::binding::Receiver;
+use agemem_client::binding::{HandlePath, Receiver};
 use agemem_client::{Client, Config, Error, Result, Session};
 
 use crate::runtime::get_runtime;
@@ -42,32 +42,15 @@ impl Drop for ClientSource {
     }
 }
 
-#[derive(Clone)]
-pub(crate) struct SessionName {
-    pub(crate) id: String,
-    pub(crate) owner: Option<String>,
-    pub(crate) parent: Option<String>,
-}
-
 /// The names from which a client or a session is resolved for each call.
-#[derive(Clone)]
 pub(crate) struct Scope {
     pub(crate) source: Rc<ClientSource>,
-    pub(crate) tenant: Option<String>,
-    pub(crate) session: Option<SessionName>,
+    pub(crate) path: HandlePath,
 }
 
 impl Scope {
     fn resolve_receiver(&self) -> Result<Receiver> {
-        let client = self.source.get_client()?;
-        let client = self.tenant.iter().try_fold(client, |client, name| client.tenant(name))?;
-        let Some(SessionName { id, owner, parent }) = &self.session else {
-            return Ok(Receiver::Client(client));
-        };
-        let session = client.session(id)?;
-        let session = owner.iter().try_fold(session, |session, name| session.with_owner(name))?;
-        let session = parent.iter().try_fold(session, |session, name| session.with_parent(name))?;
-        Ok(Receiver::Session(session))
+        self.path.resolve_receiver(self.source.get_client()?)
     }
 }
 

@@ -10,9 +10,14 @@ use async_task::Task;
 use parking_lot::{Condvar, Mutex};
 use pyo3::exceptions::{PyException, PyRuntimeError};
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 use tokio::runtime::Handle;
 
-use crate::convert::{PyValue, convert_error, convert_result};
+use crate::arguments::convert_arguments;
+use crate::errors::{PyValue, convert_argument_error, convert_error};
+use crate::handle::{Handle as ReceiverHandle, prepare_closing};
+use crate::results::convert_result;
+use crate::runtime::get_runtime;
 use crate::decode::PreparedItems;
 use crate::event_loop::{CompletionQueue, LoopPoller, schedule_poll};
 use crate::logging::log_warnings;
@@ -43,7 +48,7 @@ pub(crate) struct Call {
 }
 
 impl Call {
-    pub(crate) fn new(
+    fn from_future(
         runtime: Handle,
         future: CallFuture,
         prediction: Option<ItemPrediction>,
@@ -102,8 +107,18 @@ impl Call {
 
 #[pymethods]
 impl Call {
+    /// The call `name` of the client's table, unstarted.
+    #[new]
+    fn new(py: Python, handle: &ReceiverHandle, name: &str, arguments: &Bound<PyDict>) -> PyResult<Self> {
+        let arguments = convert_arguments(arguments)?;
+        let (receiver, runtime) = handle.get_receiver(py)?;
+        let prediction = receiver.predict_items(name, &arguments);
+        let future = receiver.prepare_call(name, arguments).map_err(|error| convert_argument_error(py, error))?;
+        Ok(Self::from_future(runtime, future, prediction))
+    }
+
     /// Runs the call, and blocks without the GIL until it ends. Ctrl-C cancels it.
-    pub(crate) fn run_blocking<'py>(&self, py: Python<'py>) -> PyValue<'py> {
+    fn run_blocking<'py>(&self, py: Python<'py>) -> PyValue<'py> {
         let mut is_done = py.detach(|| {
             self.start_task(|slot| _ = slot.is_filled.notify_one());
             // A prediction is prepared under the GIL, before the first wait.
@@ -157,4 +172,11 @@ impl Call {
         let _runtime_context = self.runtime.enter();
         let _state = std::mem::replace(&mut *self.state.lock(), CallState::Finished);
     }
+}
+
+/// Finishes the pending work of every client of this process.
+#[pyfunction]
+pub(crate) fn close_all_clients(py: Python) -> PyResult<()> {
+    let Some(future) = prepare_closing() else { return Ok(()) };
+    Call::from_future(get_runtime()?, future, None).run_blocking(py).map(drop)
 }

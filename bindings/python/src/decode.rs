@@ -6,7 +6,7 @@ use jiter::{PythonParse, StringCacheMode};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString};
 
-use crate::convert::PyValue;
+use crate::errors::PyValue;
 
 /// How to make an independent copy of a decoded value.
 enum Template {

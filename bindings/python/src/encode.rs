@@ -14,7 +14,7 @@ use pyo3::types::{
     PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyMapping, PyString, PyTuple, PyType,
 };
 
-use crate::convert::convert_error;
+use crate::errors::convert_error;
 
 fn to_invalid_error(py: Python, message: impl Into<String>) -> PyErr {
     convert_error(py, Error::Invalid(message.into()))
@@ -179,7 +179,7 @@ pub(crate) fn encode_entries(entries: &Bound<PyAny>) -> PyResult<EncodedEntries>
     }
     let (mut encoded, mut byte_count) = (Vec::new(), 0);
     for entry in entries.try_iter()? {
-        byte_count += encoded.push_mut(encode_entry(&entry?, entry_class)?).get_body().len();
+        byte_count += encoded.push_mut(encode_entry(&entry?, entry_class)?).get_data_length();
         NewEntry::check_call_size(encoded.len(), byte_count)
             .map_err(|error| convert_error(py, error))?;
     }

@@ -2,17 +2,17 @@
 
 use std::sync::{Arc, Weak};
 
-use agemem_client::binding::{Receiver, SharedClients, Value};
+use agemem_client::binding::{CallFuture, HandlePath, Receiver, SharedClients, Value};
 use agemem_client::{Attachment, Client, ClientOptions, Config, Cursor, Session};
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::PyDict;
 use tokio::task::JoinHandle;
 
-use crate::call::Call;
-use crate::convert::{PyValue, convert_argument, convert_argument_error, convert_error};
+use crate::arguments::convert_arguments;
+use crate::errors::{convert_argument_error, convert_error};
 use crate::logging::log_warnings;
 use crate::runtime::{PerProcess, get_runtime};
 
@@ -69,37 +69,14 @@ impl Drop for ClientSource {
 }
 
 #[derive(Clone)]
-struct SessionName {
-    id: String,
-    owner: Option<String>,
-    parent: Option<String>,
-}
-
-#[derive(Clone)]
 struct Scope {
     source: Arc<ClientSource>,
-    tenant: Option<String>,
-    session: Option<SessionName>,
+    path: HandlePath,
 }
 
 impl Scope {
     fn resolve_receiver(&self, py: Python) -> PyResult<Receiver> {
-        let client = self.source.get_client(py)?;
-        let resolve_names = || {
-            let client =
-                self.tenant.iter().try_fold(client, |client, tenant| client.tenant(tenant))?;
-            let Some(SessionName { id, owner, parent }) = &self.session else {
-                return Ok(Receiver::Client(client));
-            };
-            let session = owner
-                .iter()
-                .try_fold(client.session(id)?, |session, owner| session.with_owner(owner))?;
-            parent
-                .iter()
-                .try_fold(session, |session, parent| session.with_parent(parent))
-                .map(Receiver::Session)
-        };
-        resolve_names().map_err(|error| convert_error(py, error))
+        self.path.resolve_receiver(self.source.get_client(py)?).map_err(|error| convert_error(py, error))
     }
 }
 
@@ -122,7 +99,7 @@ impl Handle {
         Ok(Self { scope: Some(scope), ..Self::from_receiver(receiver)? })
     }
 
-    fn get_receiver(&self, py: Python) -> PyResult<(Receiver, tokio::runtime::Handle)> {
+    pub(crate) fn get_receiver(&self, py: Python) -> PyResult<(Receiver, tokio::runtime::Handle)> {
         match self.receiver.get_or_create(|| Err(()), Clone::clone) {
             Ok(receiver) => Ok(receiver),
             Err(()) => {
@@ -149,21 +126,11 @@ impl Handle {
 
 #[pymethods]
 impl Handle {
-    fn create_tenant(&self, py: Python, name: String) -> PyResult<Self> {
-        Self::from_scope(py, Scope { tenant: Some(name), ..self.get_scope(py)? })
-    }
-
-    fn create_session(
-        &self,
-        py: Python,
-        id: String,
-        owner: Option<String>,
-        parent: Option<String>,
-    ) -> PyResult<Self> {
-        Self::from_scope(
-            py,
-            Scope { session: Some(SessionName { id, owner, parent }), ..self.get_scope(py)? },
-        )
+    /// A handle in a narrower scope, or to a session.
+    fn derive_handle(&self, py: Python, arguments: &Bound<PyDict>) -> PyResult<Self> {
+        let Scope { source, path } = self.get_scope(py)?;
+        let path = path.extend_path(convert_arguments(arguments)?).map_err(|error| convert_argument_error(py, error))?;
+        Self::from_scope(py, Scope { source, path })
     }
 
     fn get_attachment(&self, py: Python) -> PyResult<Option<Py<PyAny>>> {
@@ -183,19 +150,6 @@ impl Handle {
         let value: Attachment = Arc::new(value);
         Ok(self.get_session(py)?.set_attachment(&cursor, &value, size_bytes))
     }
-
-    fn prepare_call(&self, py: Python, name: &str, arguments: &Bound<PyTuple>) -> PyResult<Call> {
-        let arguments = arguments
-            .iter()
-            .map(|argument| convert_argument(&argument))
-            .collect::<PyResult<Vec<_>>>()?;
-        let (receiver, runtime) = self.get_receiver(py)?;
-        let prediction = receiver.predict_items(name, &arguments);
-        let future = receiver
-            .prepare_call(name, arguments)
-            .map_err(|error| convert_argument_error(py, error))?;
-        Ok(Call::new(runtime, future, prediction))
-    }
 }
 
 /// A client for a JSON object of options. With `is_shared`, equal configurations get the same one.
@@ -209,25 +163,22 @@ pub(crate) fn create_client(py: Python, options: &[u8], is_shared: bool) -> PyRe
         false => ClientSource::new(py, &config)?,
     };
     log_warnings(py)?;
-    Handle::from_scope(py, Scope { source, tenant: None, session: None })
+    Handle::from_scope(py, Scope { source, path: HandlePath::default() })
 }
 
-/// Finishes the pending work of every client of this process.
-#[pyfunction]
-pub(crate) fn close_all_clients(py: Python) -> PyValue {
+/// Finishes the pending work of every client of this process, unless there is none.
+pub(crate) fn prepare_closing() -> Option<CallFuture> {
     let sources: Vec<_> = ALL_CLIENTS.lock().iter().filter_map(Weak::upgrade).collect();
     let clients: Vec<_> =
         sources.iter().filter_map(|source| source.get_existing_client()).collect();
     let closing_tasks = CLOSING_TASKS
         .get_or_create(|| Err(()), |tasks| std::mem::take(&mut *tasks.lock()))
         .unwrap_or_default();
-    if clients.is_empty() && closing_tasks.is_empty() {
-        return Ok(py.None().into_bound(py));
-    }
+    let has_work = !(clients.is_empty() && closing_tasks.is_empty());
     let close_clients = async move {
         join_all(clients.iter().map(Client::close)).await;
         join_all(closing_tasks).await;
         Ok(Value::Null)
     };
-    Call::new(get_runtime()?, close_clients.boxed(), None).run_blocking(py)
+    has_work.then(|| close_clients.boxed())
 }

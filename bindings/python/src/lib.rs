@@ -1,13 +1,15 @@
 //! `agemem._native`: converts Python values for the client's table of calls, and lets a thread or an
 //! event loop wait for a call.
 
+mod arguments;
 mod call;
-mod convert;
 mod decode;
 mod encode;
+mod errors;
 mod event_loop;
 mod handle;
 mod logging;
+mod results;
 mod runtime;
 mod servers;
 
@@ -15,11 +17,11 @@ mod servers;
 mod _native {
     #[pymodule_export]
     use crate::{
-        call::Call,
+        call::{Call, close_all_clients},
         decode::{EntryList, decode_entry},
         encode::{encode_entries, encode_json},
         event_loop::{CompletionQueue, LoopPoller},
-        handle::{Handle, close_all_clients, create_client},
+        handle::{Handle, create_client},
         servers::DevelopmentServers,
     };
 

@@ -29,6 +29,9 @@ pub(crate) struct ClientArguments {
     /// Scope every key and row to this tenant
     #[arg(long, global = true)]
     pub(crate) tenant: Option<String>,
+    /// Act on an adapter's sessions and memories, such as those of langgraph or claude
+    #[arg(long = "kind", global = true, value_name = "KIND")]
+    adapter_kind: Option<String>,
     /// How long a session stays in Redis after a write [default: from --config, or 300]
     #[arg(long, global = true, value_name = "SECONDS")]
     ttl_seconds: Option<u32>,
@@ -74,6 +77,9 @@ impl ClientArguments {
         if let Some(tenant) = &self.tenant {
             client = client.tenant(tenant)?;
         }
+        if let Some(kind) = &self.adapter_kind {
+            client = client.with_kind(kind)?;
+        }
         let result = operation(&client).await;
         client.close().await;
         if has_redis && client.stats().purges_deferred > 0 {
@@ -89,7 +95,7 @@ impl ClientArguments {
 pub(crate) struct SessionArguments {
     /// The session's id
     session: String,
-    /// Act for this owner: a write records it, and any other owner's session is refused
+    /// Act for this owner: a new session gets it, and one with another owner or none is refused
     #[arg(long)]
     owner: Option<String>,
 }

@@ -33,7 +33,7 @@ pub(crate) async fn print_checks(config: &Config, output: &mut dyn Write) -> Res
 pub(crate) async fn migrate_schema(mut config: Config, output: &mut dyn Write) -> Result<()> {
     // A migration does not use Redis, so the warning that there is none does not apply.
     (config.redis_url, config.redis_replica_url) = (None, None);
-    with_default(NoSubscriber::new(), || Client::new(config))?.ready().await?;
+    with_default(NoSubscriber::new(), || Client::new(config))?.migrate_schema().await?;
     Ok(writeln!(output, "{SCHEMA_VERSION}")?)
 }
 

@@ -4,8 +4,8 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use agemem_client::{
-    AppendOptions, Client, Cursor, Erased, MemoryUpdate, NewEntry, SessionFilter, SessionInfo,
-    SessionOrder, jsonl,
+    AppendOptions, Client, Cursor, Erased, NewEntry, SessionFilter, SessionInfo, SessionOrder,
+    jsonl,
 };
 use anyhow::{Context, Result};
 use clap::{ArgGroup, Args, Subcommand};
@@ -129,8 +129,7 @@ impl Command {
                 writeln!(output, "{}", target.open_session(client)?.truncate(&at).await?)?;
             }
             Self::SetOwner { id, new_owner, memory: true } => {
-                let update = MemoryUpdate { owner: Some(new_owner), ..MemoryUpdate::default() };
-                client.update(&id, &update).await?;
+                client.set_memory_owner(&id, &new_owner).await?;
             }
             Self::SetOwner { id, new_owner, memory: false } => {
                 let session = client.session(&id)?;
@@ -167,7 +166,7 @@ fn read_entries(is_pinned: bool) -> Result<Vec<NewEntry>> {
     for line in jsonl::read_lines(io::stdin().lock()) {
         let entry = entries.push_mut(NewEntry::new(line?.body));
         entry.pinned = is_pinned;
-        byte_count += entry.get_body().len();
+        byte_count += entry.get_data_length();
         NewEntry::check_call_size(entries.len(), byte_count)?;
     }
     Ok(entries)
@@ -205,6 +204,8 @@ struct SessionRecord<'a> {
     id: &'a str,
     owner: Option<&'a str>,
     parent: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kind: Option<&'a str>,
     entries: u64,
     created_at: Option<String>,
     appended_at: String,
@@ -219,6 +220,7 @@ impl<'a> SessionRecord<'a> {
             id: &session.id,
             owner: session.owner.as_deref(),
             parent: session.parent.as_deref(),
+            kind: session.kind.as_deref(),
             entries: session.entries,
             created_at: session.created_at.map(format_precise_timestamp),
             appended_at: format_precise_timestamp(session.appended_at),

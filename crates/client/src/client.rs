@@ -1,44 +1,24 @@
-//! The client: its shared state, its tenant and its lifecycle.
+//! The client: its scope and its lifecycle.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::cache::Cache;
-use crate::local::LocalCache;
-use crate::maintenance::Maintenance;
-use crate::memory::PrefetchTracker;
-use crate::metrics::{Metrics, PrometheusText};
-use crate::model::{ScopedId, check_name};
-use crate::read_through::InFlightLoads;
-use crate::session::Followers;
-use crate::store::Store;
-use crate::{Config, Health, Result, Stats};
+use crate::metrics::PrometheusText;
+use crate::model::{Scope, check_name};
+use crate::state::Shared;
+use crate::{Config, Health, Result, Stats, maintenance};
 
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(250);
-
-/// What a client's clones, tenants and session handles share.
-pub(crate) struct Shared {
-    pub(crate) config: Config,
-    pub(crate) store: Arc<Store>,
-    pub(crate) cache: Arc<Cache>,
-    pub(crate) local: LocalCache,
-    pub(crate) metrics: Metrics,
-    pub(crate) maintenance: Maintenance,
-    pub(crate) prefetch_tracker: PrefetchTracker,
-    pub(crate) in_flight_loads: InFlightLoads,
-    pub(crate) followers: Arc<Followers>,
-}
 
 /// A handle to both stores. Clones share their connections and their local cache.
 #[derive(Clone)]
 pub struct Client {
     pub(crate) shared: Arc<Shared>,
-    /// Empty for none.
-    pub(crate) tenant: Arc<str>,
+    pub(crate) scope: Scope,
 }
 
 impl Client {
-    /// Connects, and creates or migrates the schema. It fails without Postgres, not without Redis.
+    /// Connects, and creates the schema if there is none. It fails without Postgres, not without Redis.
     pub async fn connect(config: Config) -> Result<Self> {
         let client = Self::new(config)?;
         client.ready().await?;
@@ -48,46 +28,65 @@ impl Client {
     /// Validates the settings, and connects on first use. It requires a Tokio runtime.
     pub fn new(config: Config) -> Result<Self> {
         config.validate_fields()?;
-        let (store, cache) = (Arc::new(Store::new(&config)?), Arc::new(Cache::new(&config)?));
         match (&config.redis_url, config.is_cache_disabled_by_file) {
             (Some(_), _) => {}
             (None, true) => {
-                tracing::warn!("continuing without cache. {}", crate::doctor::ENABLE_CACHE_IN_FILE)
+                tracing::warn!("continuing without cache. {}", crate::options::ENABLE_CACHE_IN_FILE)
             }
             (None, false) => tracing::warn!(
                 "redis ctx cache requires session.storage.redisUrl; continuing without cache"
             ),
         }
-        let shared = Arc::new(Shared {
-            local: LocalCache::new(
-                config.local_cache_bytes,
-                Duration::from_secs(config.ttl_seconds),
-            ),
-            metrics: Metrics::default(),
-            maintenance: Maintenance::default(),
-            prefetch_tracker: PrefetchTracker::default(),
-            in_flight_loads: InFlightLoads::default(),
-            followers: Arc::default(),
-            config,
-            store,
-            cache,
-        });
-        Maintenance::spawn_task(&shared);
-        Ok(Self { shared, tenant: "".into() })
+        let shared = Arc::new(Shared::new(config)?);
+        maintenance::spawn_task(&shared);
+        Ok(Self { shared, scope: Scope::default() })
     }
 
     /// Waits until the schema is current and the first attempt to reach Redis has ended.
     pub async fn ready(&self) -> Result<()> {
         tokio::join!(self.shared.store.ensure_schema(), self.shared.cache.wait_for_first_attempt())
             .0?;
-        self.shared.get_trusted_database_id().await;
+        self.shared.purger.ensure_synchronized().await;
         Ok(())
     }
 
-    /// The same connections, with every key and row scoped to a tenant.
+    /// Applies every missing migration, also one that locks out the clients of earlier releases.
+    pub async fn migrate_schema(&self) -> Result<()> {
+        self.scope.check_spans_owners("migrate_schema")?;
+        self.shared.store.migrate_schema().await
+    }
+
+    /// The same connections, with every key and row scoped to a tenant. An owner's scope stays in
+    /// its tenant, so call this before [`Self::with_owner`].
     pub fn tenant(&self, name: &str) -> Result<Self> {
         check_name("tenant", name)?;
-        Ok(Self { shared: self.shared.clone(), tenant: name.into() })
+        if *self.scope.tenant != *name {
+            self.scope.check_spans_owners("a change of tenant")?;
+        }
+        Ok(self.with_scope(Scope { tenant: name.into(), ..self.scope.clone() }))
+    }
+
+    /// The same connections, for one owner. Every call sees and changes only that owner's data, and
+    /// fails with [`Error::OwnerMismatch`](crate::Error::OwnerMismatch) on an id that has another
+    /// owner or none. Nothing widens the scope again.
+    pub fn with_owner(&self, owner: &str) -> Result<Self> {
+        self.narrow_to(Some(owner))
+    }
+
+    /// The same connections, for the sessions and memories of an adapter. A write to an id of another
+    /// kind is refused. Listings, searches, consolidation and archiving cover only this kind.
+    pub fn with_kind(&self, kind: &str) -> Result<Self> {
+        check_name("kind", kind)?;
+        Ok(self.with_scope(Scope { kind: kind.into(), ..self.scope.clone() }))
+    }
+
+    /// [`Self::with_owner`] for the `owner` of a call, if it has one.
+    pub(crate) fn narrow_to(&self, owner: Option<&str>) -> Result<Self> {
+        Ok(self.with_scope(self.scope.narrow_to(owner)?))
+    }
+
+    pub(crate) fn with_scope(&self, scope: Scope) -> Self {
+        Self { shared: self.shared.clone(), scope }
     }
 
     /// Whether calls use Redis at the moment.
@@ -107,6 +106,7 @@ impl Client {
 
     /// The module's health report.
     pub async fn health(&self) -> Result<Health> {
+        self.scope.check_spans_owners("health")?;
         Ok(self.shared.cache.read_health().await?)
     }
 
@@ -154,7 +154,7 @@ impl Client {
                 "purge_backlog",
                 "gauge",
                 "Cache deletions that this client knows to be unconfirmed.",
-                self.shared.maintenance.get_purge_backlog(),
+                self.shared.purger.get_purge_backlog(),
             ),
             (
                 "purges_deferred_total",
@@ -172,12 +172,14 @@ impl Client {
     /// the program ends. Connections close when the last clone is dropped.
     pub async fn close(&self) {
         let limit = CLOSE_TIMEOUT.max(self.shared.config.redis_timeout);
-        let _ = tokio::time::timeout(limit, self.shared.flush_pending_work()).await;
-    }
-
-    /// Validates `id`, which `parameter` names in the error.
-    pub(crate) fn scope_id(&self, parameter: &str, id: &str) -> Result<ScopedId> {
-        check_name(parameter, id)?;
-        Ok(ScopedId { tenant: self.tenant.clone(), id: id.into() })
+        let Shared { store, cache, purger, access_counts, .. } = &*self.shared;
+        let flush_all = async {
+            tokio::join!(
+                access_counts.flush_counts(store),
+                purger.flush_purges(),
+                cache.flush_writes()
+            )
+        };
+        let _ = tokio::time::timeout(limit, flush_all).await;
     }
 }

@@ -1,11 +1,9 @@
 //! Checks of a deployment, each with its remedy.
 
 use crate::cache::{Cache, CacheError};
-use crate::store::Store;
+use crate::options::ENABLE_CACHE_IN_FILE;
+use crate::store::{SchemaStatus, Store};
 use crate::{Config, Error, VERSION_NUMBER, format_version};
-
-pub(crate) const ENABLE_CACHE_IN_FILE: &str =
-    r#"The configuration file needs backend: "postgres" and cache: "redis" in session.storage."#;
 
 /// The result of a check.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,7 +61,21 @@ impl Report {
             .map_err(|error: Error| self.add_check("postgres", Failed, error, remedy))
             .ok()?;
         let settings = match store.read_server_settings().await {
-            Ok(settings) => settings,
+            Ok(Ok(settings)) => settings,
+            Ok(Err(status)) => {
+                self.add_success("postgres", "connected");
+                let (severity, remedy) = match status {
+                    SchemaStatus::RequiresLockout(_) => {
+                        (Failed, "Stop the clients of earlier releases, and run `agemem migrate`.")
+                    }
+                    _ => (
+                        Warning,
+                        "Run `agemem migrate`, or start a client whose role may create the schema.",
+                    ),
+                };
+                self.add_check("schema", severity, status, remedy);
+                return None;
+            }
             Err(error) => {
                 self.add_success("postgres", "connected");
                 let remedy = "Use Postgres 14 or later and the newest agemem, run `agemem migrate` as a role that may \
@@ -85,6 +97,9 @@ impl Report {
             let finding = format!("the role lacks {}", settings.missing_privileges.join(", "));
             let remedy = "Run: GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA agemem TO <user>";
             self.add_check("privileges", Failed, finding, remedy);
+        } else if let Ok(Some(error)) = store.find_maintenance_error().await {
+            let remedy = "Expired memories are not deleted until this error is resolved.";
+            self.add_check("cleanup", Failed, error, remedy);
         }
         if settings.isolation_level != "read committed" {
             let remedy = "Concurrent writes can be refused. Run: ALTER ROLE <user> SET default_transaction_isolation = 'read committed'";
@@ -169,23 +184,22 @@ impl Report {
 
 impl Config {
     /// Checks both connections, the schema, the privileges, the module, the eviction policy, and
-    /// whether another database shares the key prefix. Like any first connection, it creates or
-    /// migrates the schema.
+    /// whether another database shares the key prefix. It changes nothing.
     pub async fn diagnose_deployment(&self) -> Vec<Check> {
         let (mut report, mut redis_report) = (Report::default(), Report::default());
         let (store, cache) =
             tokio::join!(report.check_postgres(self), redis_report.check_redis(self));
         report.0.extend(redis_report.0);
         if let (Some(store), Some(cache)) = (store, cache)
-            && let Ok((database_id, _)) = store.claim_purges(&self.key_prefix, false, 0).await
+            && let Ok(database_id) = store.read_database_id().await
             && let Ok(key_count @ 1..) = cache.count_foreign_keys(database_id).await
         {
             let finding = format!(
                 "key_prefix={:?} is shared: another database wrote {key_count} of the sampled keys",
                 self.key_prefix
             );
-            let remedy = "Each evicts the other's data. Give each database a key prefix of its own. After a restore \
-                or a failover, such keys expire by themselves.";
+            let remedy = "Each evicts the other's data. Give each database a key prefix of its own. After a restore, \
+                a failover or a restart of Postgres, such keys expire by themselves.";
             report.add_check("prefix", CheckStatus::Warning, finding, remedy);
         }
         report.0

@@ -43,7 +43,7 @@ pub enum Error {
     /// There is no memory with this id.
     #[error("there is no memory with id={0:?}")]
     NotFound(String),
-    /// The session or memory has another owner than the call named.
+    /// The session or memory is outside the scope of the owner, or the call spans owners.
     #[error("{0}")]
     OwnerMismatch(String),
     /// Postgres cannot be reached, or did not respond in time.

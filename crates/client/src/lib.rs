@@ -14,8 +14,8 @@
 //! # Ok(()) }
 //! ```
 //!
-//! The modules `store` (SQL), `cache` (Redis commands) and `local` import neither each other nor the
-//! policy modules, which are `session`, `memory`, `read_through`, `retention` and `archive`.
+//! The modules `store` (SQL), `cache` (Redis commands) and `local` import neither each other nor
+//! `state`, and none of these imports the policy modules: `session`, `memory`, `read_through`, `retention` and `archive`.
 
 mod archive;
 pub mod binding;
@@ -33,6 +33,7 @@ mod options;
 mod read_through;
 mod retention;
 mod session;
+mod state;
 mod store;
 
 pub use agemem_core::cursor::Cursor;
@@ -51,12 +52,12 @@ pub use local::Attachment;
 pub use memory::{CacheClient, Freshness};
 pub use metrics::Stats;
 pub use model::{
-    BINARY_MARKER, EntryBody, Memory, MemoryFilter, MemoryOrder, MemoryUpdate, NewEntry, NewMemory,
-    Page, PageRange, PrefixFilter, Row, SessionFilter, SessionInfo, SessionOrder, StoredEntry,
-    Tail,
+    BINARY_MARKER, EntryBody, LoadPolicy, Loaded, Memory, MemoryFilter, MemoryOrder, MemoryUpdate,
+    NewEntry, NewMemory, Origin, Page, PageRange, PrefixFilter, Row, SessionFilter, SessionInfo,
+    SessionOrder, StoredEntry, Tail,
 };
 pub use options::{ClientOptions, Config, SessionBlock};
-pub use read_through::{LoadPolicy, LoadStep, LoadTicket, Loaded, Origin};
+pub use read_through::{LoadStep, LoadTicket};
 pub use retention::Erased;
 pub use session::{AppendOptions, Follower, Imported, Level, Session, Window};
 pub use store::SCHEMA_VERSION;

@@ -1,6 +1,6 @@
 """Working memory and conversation history for AI agents: Postgres first, Redis as a cache."""
 
-from ._arguments import Entry, Freshness, Level, MemoryFields, NewMemory, Options
+from ._arguments import OMITTED, Entry, Freshness, Level, MemoryFields, NewMemory, Options
 from ._async.client import AsyncClient
 from ._async.session import AsyncSession
 from ._base import BaseClient, split_options
@@ -40,6 +40,7 @@ from ._sync.client import Client
 from ._sync.session import Session
 
 __all__ = [
+    "OMITTED",
     "AgememError",
     "ArchiveCounts",
     "AsyncClient",

@@ -12,6 +12,9 @@ from ._results import Cursor, MemoryType
 Freshness = Literal["strict", "cached"]
 Level = Freshness | Cursor
 
+# The default of an argument that may be omitted, but not be None.
+OMITTED: Any = ...
+
 
 @dataclass(frozen=True, slots=True)
 class Entry:
@@ -47,10 +50,11 @@ class MemoryFields(TypedDict, total=False):
     """What a memory has beside its content.
 
     By default it is episodic, with importance 0.5 and a half-life of 7 days. `metadata` is a JSON
-    object to filter by. After `expires_in` seconds the memory is never returned.
+    object to filter by. After `expires_in` seconds the memory is never returned, and None is no
+    expiry. `owner` is as in `Client.with_owner`.
     """
 
-    owner: str | None
+    owner: str
     type: MemoryType
     importance: float
     half_life_days: float

@@ -9,7 +9,7 @@ from typing import Any
 from typing_extensions import Self, Unpack
 
 from . import _native
-from ._arguments import MemoryFields, NewMemory, Options
+from ._arguments import OMITTED, NewMemory, Options
 from ._errors import InvalidError
 
 atexit.register(_native.close_all_clients)
@@ -49,6 +49,8 @@ class BaseHandle:
 
 
 class BaseClient(BaseHandle):
+    _owner: str | None = None
+
     def __init__(
         self,
         database_url: str | None = None,
@@ -63,9 +65,9 @@ class BaseClient(BaseHandle):
         self._handle = _create_handle({**urls, **options}, is_shared=False)
 
     @classmethod
-    def _from_handle(cls, handle: _native.Handle) -> Self:
+    def _from_handle(cls, handle: _native.Handle, owner: str | None) -> Self:
         client = cls.__new__(cls)
-        client._handle = handle
+        client._handle, client._owner = handle, owner
         return client
 
     @classmethod
@@ -74,48 +76,75 @@ class BaseClient(BaseHandle):
         database_url: str | None = None,
         redis_url: str | None = None,
         *,
-        tenant: str | None = None,
+        tenant: str = OMITTED,
         **options: Unpack[Options],
     ) -> Self:
         """A client that shares its connections and local cache with all that have equal options."""
         urls = {"database_url": database_url, "redis_url": redis_url}
-        client = cls._from_handle(_create_handle({**urls, **options}, is_shared=True))
-        return client if tenant is None else client.tenant(tenant)
+        handle = _create_handle({**urls, **options}, is_shared=True)
+        return cls._from_handle(handle.derive_handle({"tenant": tenant}), None)
 
     @classmethod
     def from_client(cls, client: "BaseClient") -> Self:
-        """The blocking or asyncio form of `client`, on the same connections and tenant."""
-        return cls._from_handle(client._handle)
+        """The blocking or asyncio form of `client`, on the same connections and scope."""
+        return cls._from_handle(client._handle, client._owner)
 
     def tenant(self, name: str) -> Self:
-        """The same connections, with every key and row scoped to a tenant."""
-        return self._from_handle(self._handle.create_tenant(name))
+        """The same connections, with every key and row scoped to a tenant.
+
+        An owner's scope stays in its tenant, so call this before `with_owner`.
+        """
+        return self._from_handle(self._handle.derive_handle({"tenant": name}), self._owner)
+
+    def with_owner(self, owner: str) -> Self:
+        """The same connections, for one owner. `owner=` on a call or an adapter means the same.
+
+        Every call sees and changes only that owner's data, and raises OwnerMismatchError for an id
+        that has another owner or none. Nothing widens the scope again.
+        """
+        handle = self._handle.derive_handle({"owner": owner})
+        return self._from_handle(handle, self._owner if owner is OMITTED else owner)
+
+    def with_kind(self, kind: str) -> Self:
+        """The same connections, for the sessions and memories of an adapter.
+
+        A write to an id of another kind raises InvalidError. Listings, searches, consolidation and
+        archiving cover only this kind.
+        """
+        return self._from_handle(self._handle.derive_handle({"kind": kind}), self._owner)
+
+    @property
+    def owner(self) -> str | None:
+        """The owner of this scope, or None for the whole tenant."""
+        return self._owner
 
     def stats(self) -> dict[str, int]:
         """Which tier served this client's reads, its deferred purges, and its prefetches."""
-        stats: dict[str, int] = self._handle.prepare_call("stats", ()).run_blocking()
+        stats: dict[str, int] = _native.Call(self._handle, "stats", {}).run_blocking()
         return stats
 
     def render_metrics(self) -> str:
         """Latencies, reads by tier, pool use and the purge backlog, as Prometheus text."""
-        return str(self._handle.prepare_call("render_metrics", ()).run_blocking())
+        return str(_native.Call(self._handle, "render_metrics", {}).run_blocking())
 
 
 class BaseSession(BaseHandle):
     def __init__(
-        self, client: BaseClient, id: str, owner: str | None = None, parent: str | None = None
+        self, client: BaseClient, id: str, owner: str = OMITTED, parent: str | None = None
     ) -> None:
         """`client` may be blocking or asyncio. See its `session` for the other parameters."""
+        self._handle = client._handle.derive_handle({"owner": owner, "id": id, "parent": parent})
         self.id = id
-        self.owner = owner
+        self.owner = client._owner if owner is OMITTED else owner
         self.parent = parent
         self._client = client
-        self._handle = client._handle.create_session(id, owner, parent)
+        self._given_owner = owner
 
     def get_attachment(self) -> object:
         """The value of `set_attachment`, or None if the local cache no longer holds it.
 
-        It does no I/O and no owner check: validate the value against `cursor()` before using it.
+        Only the scope of the owner that set it receives it. It does no I/O: validate the value
+        against `cursor()` before using it.
         """
         return self._handle.get_attachment()
 
@@ -142,29 +171,13 @@ def encode_optional(value: object) -> bytes | None:
     return None if value is None else _native.encode_json(value)
 
 
-def list_memory_fields(content: str | None, fields: MemoryFields) -> tuple[object, ...]:
-    if unknown_names := fields.keys() - MemoryFields.__optional_keys__:
-        raise TypeError(f"unexpected keyword arguments: {', '.join(sorted(unknown_names))}")
-    return (
-        content,
-        fields.get("owner"),
-        fields.get("type"),
-        fields.get("importance"),
-        fields.get("half_life_days"),
-        fields.get("sensitive"),
-        encode_optional(fields.get("metadata")),
-        fields.get("expires_in"),
-    )
+def encode_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a memory as arguments."""
+    return {**fields, "metadata": encode_optional(fields.get("metadata"))}
 
 
-def list_new_memories(memories: Iterable[NewMemory]) -> list[object]:
-    """The arguments of `remember` for each memory, in one flat list."""
-    values: list[object] = []
-    for memory in _collect_elements("memories", memories):
-        fields: Any = {**memory}
-        values += (fields.pop("id", None), fields.pop("age_days", None))
-        values += list_memory_fields(fields.pop("content", None), fields)
-    return values
+def list_new_memories(memories: Iterable[NewMemory]) -> list[dict[str, Any]]:
+    return [encode_fields({**memory}) for memory in _collect_elements("memories", memories)]
 
 
 def list_ids(ids: Any) -> Any:

@@ -32,7 +32,7 @@ class NotFoundError(AgememError, LookupError):
 
 
 class OwnerMismatchError(AgememError):
-    """The session or memory has another owner than the call named."""
+    """The session or memory is outside the scope of the owner, or the call spans owners."""
 
 
 class UnavailableError(AgememError, ConnectionError):

@@ -19,6 +19,11 @@ class Cursor(str):
         return int(_native.decode_entry(self.encode())["seq"])
 
     @property
+    def epoch(self) -> int:
+        """Increases with every change that is not an append. It is 0 if there is no history."""
+        return int(_native.decode_entry(self.encode())["epoch"])
+
+    @property
     def pinned_count(self) -> int:
         """The number of entries in the history that were stored with `pinned=True`."""
         return int(_native.decode_entry(self.encode()).get("pinned", 0))
@@ -132,6 +137,7 @@ class SessionInfo(NamedTuple):
     """One session of a listing. Pass the last `page_token` as `after` for the next page.
 
     `entries` is the length of its history. `created_at` is None if release 0.1 stored it.
+    `kind` is None for the default kind.
     """
 
     id: str
@@ -144,6 +150,7 @@ class SessionInfo(NamedTuple):
     parent: str | None
     cursor: Cursor
     page_token: str
+    kind: str | None
 
 
 class Erased(NamedTuple):

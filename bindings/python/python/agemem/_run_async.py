@@ -46,6 +46,8 @@ class _UncancellableFuture(asyncio.Future[None]):
 
 class _LoopState:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        # It keeps the id of the loop from being reused.
+        self.loop = loop
         self.queue = _native.CompletionQueue()
         self.poller = _native.LoopPoller(self.queue)
         # `fileno` takes a lock, which another thread may hold at a fork.
@@ -61,8 +63,8 @@ class _LoopState:
                 future.set_result(None)
 
 
-_loop_states: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _LoopState]"
-_loop_states = weakref.WeakKeyDictionary()
+# By the id of the loop. Only its readers and its pending calls hold the state.
+_loop_states: "weakref.WeakValueDictionary[int, _LoopState]" = weakref.WeakValueDictionary()
 
 
 def _detach_inherited_loops() -> None:
@@ -71,7 +73,7 @@ def _detach_inherited_loops() -> None:
     `remove_reader` would also affect the parent, which shares the selector, and a closed descriptor
     could be reused while the loop still lists it. So each is replaced with an inert one.
     """
-    for state in _loop_states.values():
+    for state in list(_loop_states.values()):
         os.dup2(state.queue.fileno(), state.poller_descriptor, inheritable=False)
     _loop_states.clear()
 
@@ -79,8 +81,8 @@ def _detach_inherited_loops() -> None:
 os.register_at_fork(after_in_child=_detach_inherited_loops)
 
 
-def run_call(handle: _native.Handle, name: str, *arguments: object) -> Awaitable[Any]:
-    call, span = handle.prepare_call(name, arguments), start_span(name)
+def run_call(handle: _native.Handle, name: str, /, **arguments: object) -> Awaitable[Any]:
+    call, span = _native.Call(handle, name, arguments), start_span(name)
     return _wait_for_call(call) if span is None else _trace_call(call, span)
 
 
@@ -91,7 +93,9 @@ async def _trace_call(call: _native.Call, span: Any) -> Any:
 
 async def _wait_for_call(call: _native.Call) -> Any:
     loop, token = asyncio.get_running_loop(), next(_tokens)
-    state = _loop_states.get(loop) or _loop_states.setdefault(loop, _LoopState(loop))
+    state = _loop_states.get(id(loop))
+    if state is None:
+        state = _loop_states[id(loop)] = _LoopState(loop)
     if state.futures:
         state.poller.move_call_to_runtime()
     call.start_call(state.queue, token, None if state.futures else state.poller)
@@ -113,7 +117,7 @@ async def run_loader(cached: Loaded | None, ticket: _native.Handle, loader: Load
 
     async def load_value() -> Loaded:
         with report_loader_failure(ticket):
-            loaded: Loaded = await run_call(ticket, "complete_load", await loader())
+            loaded: Loaded = await run_call(ticket, "complete_load", value=await loader())
             return loaded
 
     task = asyncio.create_task(load_value())

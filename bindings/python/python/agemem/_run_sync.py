@@ -14,8 +14,8 @@ from ._tracing import start_span
 Loader = Callable[[], bytes | str | None]
 
 
-def run_call(handle: _native.Handle, name: str, *arguments: object) -> Any:
-    call, span = handle.prepare_call(name, arguments), start_span(name)
+def run_call(handle: _native.Handle, name: str, /, **arguments: object) -> Any:
+    call, span = _native.Call(handle, name, arguments), start_span(name)
     if span is None:
         return _wait_for_call(call)
     with span:
@@ -43,10 +43,10 @@ def report_loader_failure(ticket: _native.Handle) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        ticket.prepare_call("fail_load", (repr(error),)).run_blocking()
+        _native.Call(ticket, "fail_load", {"cause": repr(error)}).run_blocking()
         raise
     except BaseException:
-        ticket.prepare_call("abandon_load", ()).run_blocking()
+        _native.Call(ticket, "abandon_load", {}).run_blocking()
         raise
 
 
@@ -55,7 +55,7 @@ def run_loader(cached: Loaded | None, ticket: _native.Handle, loader: Loader) ->
 
     def load_value() -> Loaded:
         with report_loader_failure(ticket):
-            loaded: Loaded = run_call(ticket, "complete_load", loader())
+            loaded: Loaded = run_call(ticket, "complete_load", value=loader())
             return loaded
 
     def refresh_value() -> None:

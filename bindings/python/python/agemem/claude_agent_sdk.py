@@ -36,6 +36,7 @@ from claude_agent_sdk import (
 from typing_extensions import Self
 
 from . import (
+    OMITTED,
     AsyncClient,
     AsyncSession,
     BaseClient,
@@ -68,13 +69,12 @@ class _Summary(NamedTuple):
 class AgememSessionStore(SessionStore):
     """A `SessionStore` with all optional methods. It requires asyncio.
 
-    With `owner`, it records that owner, lists only that owner's sessions, and raises
-    OwnerMismatchError for a session of another.
+    `owner` is as in `Client.with_owner`. Its sessions have the kind `claude`.
     """
 
-    def __init__(self, client: BaseClient, *, owner: str | None = None) -> None:
-        self.client = AsyncClient.from_client(client)
-        self.owner = owner
+    def __init__(self, client: BaseClient, *, owner: str = OMITTED) -> None:
+        self.client = AsyncClient.from_client(client).with_owner(owner).with_kind("claude")
+        self.owner = self.client.owner
 
     @classmethod
     def from_url(
@@ -89,10 +89,10 @@ class AgememSessionStore(SessionStore):
         main_id = _format_project_prefix(key["project_key"]) + _escape_component(key["session_id"])
         subpath = key.get("subpath")
         if subpath is None:
-            return self.client.session(main_id, owner=self.owner)
+            return self.client.session(main_id)
         if not subpath:
             raise InvalidError("subpath must not be empty: omit it for the main transcript")
-        return self.client.session(f"{main_id}/{subpath}", owner=self.owner, parent=main_id)
+        return self.client.session(f"{main_id}/{subpath}", parent=main_id)
 
     async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
         """Stores `entries` and the updated summary in one transaction."""
@@ -196,7 +196,7 @@ class AgememSessionStore(SessionStore):
         while True:
             after = infos[-1].page_token if infos else None
             page = await self.client.sessions(
-                owner=self.owner, prefix=prefix, parent=parent, after=after, limit=_PAGE_SIZE
+                prefix=prefix, parent=parent, after=after, limit=_PAGE_SIZE
             )
             infos += page
             if len(page) < _PAGE_SIZE:

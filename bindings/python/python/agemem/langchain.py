@@ -11,6 +11,7 @@ from langchain_core.messages import BaseMessage
 from typing_extensions import Self
 
 from . import (
+    OMITTED,
     AsyncSession,
     BaseClient,
     Client,
@@ -59,7 +60,7 @@ class AgememChatMessageHistory(BaseChatMessageHistory):
         session_id: str,
         client: BaseClient,
         *,
-        owner: str | None = None,
+        owner: str = OMITTED,
         max_entries: int | None = None,
         max_tokens: int | None = None,
         level: Level = "strict",

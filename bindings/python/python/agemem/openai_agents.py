@@ -12,6 +12,7 @@ from agents.memory.session_settings import coerce_session_settings, resolve_sess
 from typing_extensions import Self
 
 from . import (
+    OMITTED,
     AsyncClient,
     AsyncSession,
     BaseClient,
@@ -47,7 +48,7 @@ class AgememSession(SessionABC):
         session_id: str,
         client: BaseClient,
         *,
-        owner: str | None = None,
+        owner: str = OMITTED,
         max_entries: int | None = None,
         max_tokens: int | None = None,
         level: Level = "strict",

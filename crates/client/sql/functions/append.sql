@@ -1,43 +1,49 @@
 -- Creating sessions, appending to them, and setting their rows.
 
--- Locks a session, creates it if needed, checks `owner` or records it for the session and its
--- descendants, and returns its sid. A new session has epoch 0, as one that does not exist, until its
--- history first changes.
-create or replace function agemem.lock_session(tenant text, id text, owner text, parent text = null)
-returns bigint language plpgsql set enable_seqscan = off as $$
+-- Locks a session, creates it if needed, checks the scope and the fence, and returns its sid. A new
+-- session has epoch 0, as one that does not exist, until its history first changes. It is not
+-- listed before its first write, and takes the kind of any write while it is empty.
+create function agemem.lock_session(
+    tenant text, id text, owner text, parent text = null, kind text = null, sent_at timestamptz = null
+) returns bigint language plpgsql set enable_seqscan = off as $$
 declare
     s record;
+    new_owner text := owner;
+    new_sid bigint;
     parent_sid bigint;
-    family_sids bigint[];
+    last_erased_at timestamptz;
 begin
     loop
-        select x.sid, x.owner into s from agemem.sessions x
-         where x.tenant = lock_session.tenant and x.id = lock_session.id for no key update;
+        select x.sid, x.owner, x.kind, x.erased_at, x.seq = 0 and x.row_json is null as is_empty into s
+          from agemem.sessions x where x.tenant = lock_session.tenant and x.id = lock_session.id for no key update;
         exit when found;
-        perform agemem.check_names(tenant, id, owner);
+        perform agemem.check_names(tenant, id, owner), agemem.lock_scopes(tenant, array[owner]);
         if parent = id then
             raise 'parent=% must differ from the session id', to_json(parent) using errcode = '22023';
         elsif parent is not null then
             -- The lock on the parent orders this insertion with the parent's erasure.
-            parent_sid := agemem.lock_session(tenant, parent, owner);
-            select x.owner into owner from agemem.sessions x where x.sid = parent_sid;
+            parent_sid := agemem.lock_session(tenant, parent, owner, sent_at => sent_at);
+            select x.owner, x.erased_at into new_owner, last_erased_at from agemem.sessions x where x.sid = parent_sid;
         end if;
-        insert into agemem.sessions (tenant, id, owner, parent, epoch, chain, cursor, created_at, appended_at, activity_bucket)
-        values (tenant, id, owner, parent, 0, agemem.start_chain(tenant, id), agemem.make_cursor(id, 0),
-                now(), now(), agemem.to_activity_bucket(now()))
-        on conflict do nothing;
+        insert into agemem.sessions as x (tenant, id, owner, parent, kind, epoch, chain, cursor, created_at, appended_at, activity_bucket)
+        values (tenant, id, new_owner, parent, coalesce(agemem.get_reserved_kind(id), kind, ''), 0, agemem.start_chain(tenant, id),
+                agemem.make_cursor(id, 0), now(), now(), agemem.to_activity_bucket(now()))
+        on conflict do nothing returning x.sid into new_sid;
+        last_erased_at := greatest(last_erased_at, agemem.get_erased_at(
+            array[agemem.hash_session(tenant, id), agemem.hash_scope(tenant, new_owner), agemem.hash_scope(tenant, null)]));
+        if last_erased_at is not null then
+            update agemem.sessions x set erased_at = last_erased_at where x.sid = new_sid;
+        end if;
     end loop;
-    perform agemem.check_owner(id, s.owner, owner);
-    if s.owner is null and owner is not null then
-        perform agemem.check_name('owner', owner);
-        family_sids := agemem.lock_with_descendants(tenant, array[id]);
-        update agemem.sessions x set owner = lock_session.owner where x.sid = any(family_sids) and x.owner is null;
+    if s.kind <> kind and s.is_empty and agemem.get_reserved_kind(id) is null then
+        update agemem.sessions x set kind = lock_session.kind where x.sid = s.sid returning x.kind into s.kind;
     end if;
+    perform agemem.check_writable(id, s.owner, s.kind, owner, kind), agemem.check_fence(s.erased_at, sent_at);
     return s.sid;
 end $$;
 
 -- Stores the row of a locked session, and returns its version.
-create or replace function agemem.write_row(sid bigint, row_json bytea, expected bigint = null) returns bigint
+create function agemem.write_row(sid bigint, row_json bytea, expected bigint = null) returns bigint
 language plpgsql set enable_seqscan = off as $$
 declare
     s record;
@@ -46,7 +52,8 @@ begin
     if expected <> s.row_version then
         raise 'the row is not at the expected version' using errcode = 'AG001', detail = s.row_version::text;
     end if;
-    s.row_version := agemem.next_version(s.row_version);
+    -- The purge raises the cached version to the unused one below this.
+    s.row_version := agemem.next_version(s.row_version + 1);
     update agemem.sessions x set row_json = write_row.row_json, row_version = s.row_version, updated_at = now()
      where x.sid = write_row.sid;
     perform agemem.record_purges('row', s.tenant, array[s.id], array[s.row_version]);
@@ -54,12 +61,13 @@ begin
 end $$;
 
 -- Stores the session row. `expected` is the version that it must replace, or 0 for no row.
-create or replace function agemem.set_row(
+create function agemem.set_row(
     tenant text, id text, row_json bytea, expected bigint = null, owner text = null, parent text = null,
-    validated boolean = false, out version bigint, out cursor text, out stored_owner text
+    validated boolean = false, kind text = '', sent_at timestamptz = null,
+    out version bigint, out cursor text, out stored_owner text
 ) language plpgsql set enable_seqscan = off as $$
 declare
-    locked_sid constant bigint := agemem.lock_session(tenant, id, owner, parent);
+    locked_sid constant bigint := agemem.lock_session(tenant, id, owner, parent, kind, sent_at);
 begin
     if not validated then
         perform agemem.check_json('row_json', row_json);
@@ -70,7 +78,7 @@ end $$;
 
 -- Makes the first attempt of `call` fail if it arrives from now on. Run it in a transaction of its
 -- own before the retry, so that an error of the retry does not roll it back.
-create or replace function agemem.fence_append(call text) returns void language sql as $$
+create function agemem.fence_append(call text) returns void language sql as $$
     insert into agemem.retries values ($1) on conflict do nothing
 $$;
 
@@ -80,10 +88,10 @@ $$;
 --   row_json     the session row, stored in the same transaction
 --   times        each entry's creation time, for a restore
 --   skip_locked  return nulls in place of waiting for the session's lock
-create or replace function agemem.append_entries(
+create function agemem.append_entries(
     tenant text, id text, ids text[], bodies bytea[], tokens integer[], owner text, call text, fresh boolean,
     skip_locked boolean = false, expected text = null, retried float8 = null, pinned boolean[] = null,
-    row_json bytea = null, parent text = null, times timestamptz[] = null,
+    row_json bytea = null, parent text = null, times timestamptz[] = null, kind text = '', sent_at timestamptz = null,
     out cursor text, out head text, out prev text, out stored_owner text, out row_version bigint
 ) language plpgsql set enable_seqscan = off set plan_cache_mode = force_generic_plan as $$
 declare
@@ -103,18 +111,18 @@ declare
 begin
     loop
         select x.sid, x.owner, x.epoch, x.seq, x.chain, x.counted, x.cursor, x.summary_count, x.rewritten_seq,
-               cardinality(x.pinned_seqs) as pinned_count
+               cardinality(x.pinned_seqs) as pinned_count,
+               not agemem.is_other_owner(x.owner, append_entries.owner) and (x.kind <> append_entries.kind) is not true
+                   and (x.erased_at > sent_at) is not true as is_writable
           into s from agemem.sessions x
          where x.tenant = append_entries.tenant and x.id = append_entries.id for no key update skip locked;
-        exit when found and (owner is null or s.owner = owner);
+        exit when s.is_writable;
         if skip_locked then
-            if agemem.is_other_owner(s.owner, owner) or (s.sid is null and exists (
-                select from agemem.sessions x where x.tenant = append_entries.tenant and x.id = append_entries.id
-            )) then
+            if exists (select from agemem.sessions x where x.tenant = append_entries.tenant and x.id = append_entries.id) then
                 return;
             end if;
         end if;
-        perform agemem.lock_session(tenant, id, owner, parent);
+        perform agemem.lock_session(tenant, id, owner, parent, kind, sent_at);
     end loop;
     stored_owner := s.owner;
 
@@ -200,9 +208,8 @@ begin
         update agemem.sessions x
            set pinned_seqs = x.pinned_seqs || array(select s.seq + unnest(array_positions(pinned, true)))
          where x.sid = s.sid returning cardinality(x.pinned_seqs) into s.pinned_count;
-        if s.pinned_count > 10000 then
-            raise 'a session holds at most 10,000 pinned entries' using errcode = '22023';
-        end if;
+        -- An archive is restored whole, also from a release that let `replace` exceed the limit.
+        perform agemem.check_pinned_count(s.pinned_count) where times is null;
     end if;
     s.counted := s.counted or coalesce(array_remove(tokens, null) <> '{}', false);
     head := agemem.make_cursor(
@@ -219,12 +226,12 @@ begin
 end $$;
 
 -- Appends one new entry to a session that is at `known_cursor`, in one statement. It returns nulls
--- and changes nothing if its cursor is another, or the owner is not the stored one. A first
--- attempt that arrives late finds another cursor, so it needs no fence. `now()` follows the time of
+-- and changes nothing if its cursor is another, or the scope does not permit the write. A first
+-- attempt that arrives late finds another cursor, so it ignores `sent_at`. `now()` follows the time of
 -- the previous entry, whose commit the caller has seen. `digest` is the SHA-256 of `body`.
-create or replace function agemem.append_at_known_cursor(
-    tenant text, id text, owner text, known_cursor text, entry_id text, body bytea, tokens integer, digest bytea,
-    out cursor text, out stored_owner text
+create function agemem.append_at_known_cursor(
+    tenant text, owner text, kind text, sent_at timestamptz, id text, known_cursor text, entry_id text, body bytea,
+    tokens integer, digest bytea, out cursor text, out stored_owner text
 ) language plpgsql set enable_seqscan = off set plan_cache_mode = force_generic_plan as $$
 begin
     -- A direct connection prepares the marked text itself: see src/store/append.rs. An older client
@@ -232,16 +239,16 @@ begin
     -- begin shared text
     with updated as (
         update agemem.sessions x
-           set seq = x.seq + 1, chain = agemem.extend_chain(x.chain, $8), counted = x.counted or $7 is not null,
+           set seq = x.seq + 1, chain = agemem.extend_chain(x.chain, $10), counted = x.counted or $9 is not null,
                cursor = agemem.make_cursor(
-                   x.id, x.epoch, x.seq + 1, agemem.extend_chain(x.chain, $8), $8, $5,
-                   x.counted or $7 is not null, cardinality(x.pinned_seqs), x.summary_count, x.rewritten_seq),
+                   x.id, x.epoch, x.seq + 1, agemem.extend_chain(x.chain, $10), $10, $7,
+                   x.counted or $9 is not null, cardinality(x.pinned_seqs), x.summary_count, x.rewritten_seq),
                updated_at = greatest(x.updated_at, now()), appended_at = now(), activity_bucket = agemem.to_activity_bucket(now())
-         where x.tenant = $1 and x.id = $2 and x.cursor = $4 and x.epoch > 0 and ($3 is null or x.owner = $3)
+         where x.tenant = $1 and x.id = $5 and x.cursor = $6 and x.epoch > 0 and ($2 is null or x.owner = $2) and x.kind = $3
         returning x.sid, x.seq, x.chain, x.cursor, x.owner,
-                  (select pg_notify('agemem', f.bucket::text) from agemem.followed_buckets f where f.bucket = agemem.hash_session($1, $2))
+                  (select pg_notify('agemem', f.bucket::text) from agemem.followed_buckets f where f.bucket = agemem.hash_session($1, $5))
     ), inserted as (
-        insert into agemem.entries select u.sid, u.seq, $7, $5, u.chain, $6, now() from updated u
+        insert into agemem.entries select u.sid, u.seq, $9, $7, u.chain, $8, now() from updated u
     )
     -- end shared text
     select u.cursor, u.owner into cursor, stored_owner from updated u;
@@ -251,10 +258,10 @@ end $$;
 -- batch and `head` is the session's. `prev` preceded the batch, and is null if any was skipped.
 -- A client that retries names each append by a unique `call`. Before the retry it runs
 -- `fence_append(call)`, and on the retry it gives `retried`, the seconds since the first attempt.
-create or replace function agemem.append(
+create function agemem.append(
     tenant text, id text, ids text[], bodies bytea[], tokens integer[] = null, expected text = null,
     owner text = null, retried float8 = null, fresh boolean = false, call text = null,
-    pinned boolean[] = null, row_json bytea = null, parent text = null,
+    pinned boolean[] = null, row_json bytea = null, parent text = null, kind text = '',
     out cursor text, out head text, out prev text
 ) language plpgsql as $$
 begin
@@ -267,15 +274,16 @@ begin
         perform agemem.check_json('row_json', row_json);
     end if;
     select a.cursor, a.head, a.prev into cursor, head, prev from agemem.append_entries(
-        tenant, id, ids, bodies, tokens, owner, call, coalesce(fresh, false), false, expected, retried, pinned, row_json, parent) a;
+        tenant, id, ids, bodies, tokens, owner, call, coalesce(fresh, false), false, expected, retried, pinned, row_json, parent,
+        kind => kind) a;
 end $$;
 
 -- Appends new entries to several sessions in one commit, and returns a row for each session. The
--- entries of session i end at index `entry_ends[i]`. A session that is locked or has another owner
+-- entries of session i end at index `entry_ends[i]`. A session that is locked, out of scope or fenced
 -- gives nulls, and the caller appends to it separately.
-create or replace function agemem.append_to_sessions(
+create function agemem.append_to_sessions(
     tenants text[], session_ids text[], owners text[], calls text[], entry_ends integer[],
-    ids text[], bodies bytea[], tokens integer[]
+    ids text[], bodies bytea[], tokens integer[], kinds text[], sent_ats timestamptz[]
 ) returns table (cursor text, head text, prev text, stored_owner text, row_version bigint)
 language plpgsql set lock_timeout = '50ms' as $$
 declare
@@ -285,7 +293,7 @@ begin
     for i in 1..cardinality(session_ids) loop
         appended := agemem.append_entries(
             tenants[i], session_ids[i], ids[first_index:entry_ends[i]], bodies[first_index:entry_ends[i]],
-            tokens[first_index:entry_ends[i]], owners[i], calls[i], true, true);
+            tokens[first_index:entry_ends[i]], owners[i], calls[i], true, true, kind => kinds[i], sent_at => sent_ats[i]);
         cursor := appended.cursor;
         head := appended.head;
         prev := appended.prev;
@@ -297,15 +305,17 @@ end $$;
 
 -- Completes a session that was restored from an archive with its original times, and returns its
 -- cursor, or null if it already has those times.
-create or replace function agemem.finish_restore(
+create function agemem.finish_restore(
     tenant text, id text, owner text, parent text, row_json bytea, summary_count integer, rewritten_seq bigint,
-    created_at timestamptz, appended_at timestamptz, updated_at timestamptz
+    created_at timestamptz, appended_at timestamptz, updated_at timestamptz, is_only_parent boolean, kind text, sent_at timestamptz
 ) returns text language plpgsql set enable_seqscan = off as $$
 declare
-    locked_sid constant bigint := agemem.lock_session(tenant, id, owner, parent);
+    locked_sid bigint;
     last_seq bigint;
     new_cursor text;
 begin
+    perform agemem.lock_session(tenant, parent, owner, sent_at => sent_at) where parent is not null;
+    locked_sid := agemem.lock_session(tenant, id, owner, parent, kind, sent_at);
     update agemem.sessions s
        set parent = finish_restore.parent, summary_count = least(finish_restore.summary_count, s.seq), rewritten_seq = least(finish_restore.rewritten_seq, s.seq),
            created_at = finish_restore.created_at,
@@ -320,7 +330,7 @@ begin
     if not found then
         return null;
     end if;
-    new_cursor := agemem.start_new_epoch(locked_sid, last_seq);
+    new_cursor := case when is_only_parent then agemem.make_cursor(id, 0) else agemem.start_new_epoch(locked_sid, last_seq) end;
     update agemem.sessions s set updated_at = finish_restore.updated_at where s.sid = locked_sid;
     return new_cursor;
 end $$;

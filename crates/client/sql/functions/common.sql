@@ -9,26 +9,24 @@
 --   AG004  another attempt of this append may have stored it
 --   AG005  a memory does not exist; the detail is its id
 --   AG006  the memories to consolidate have different owners
---   AG007  the session or memory has another owner
+--   AG007  the session or memory has another owner, or none
+--   AG008  the write was sent before an erasure: see scope.sql
 --   22023  a parameter is not valid
 
 -- Microseconds of the clock, raised where needed to exceed `previous`.
-create or replace function agemem.next_version(previous bigint) returns bigint language sql volatile
+create function agemem.next_version(previous bigint) returns bigint language sql volatile
 return greatest(previous + 1, (date_part('epoch', clock_timestamp()) * 1e6)::bigint);
 
-create or replace function agemem.to_activity_bucket(instant timestamptz) returns bigint language sql stable
+create function agemem.to_activity_bucket(instant timestamptz) returns bigint language sql stable
 return floor(date_part('epoch', instant) / 4);
 
-create or replace function agemem.hash_session(tenant text, id text) returns integer language sql immutable
-return hashtext(tenant || '/' || id) & 1048575;
-
-create or replace function agemem.start_chain(tenant text, id text) returns bytea language sql stable
+create function agemem.start_chain(tenant text, id text) returns bytea language sql stable
 return substr(sha256(convert_to(length(tenant)::text || ':' || tenant || id, 'UTF8')), 1, 16);
 
-create or replace function agemem.extend_chain(chain bytea, digest bytea) returns bytea language sql immutable
+create function agemem.extend_chain(chain bytea, digest bytea) returns bytea language sql immutable
 return substr(sha256(chain || digest), 1, 16);
 
-create or replace function agemem.make_cursor(
+create function agemem.make_cursor(
     id text, epoch bigint, seq bigint = 0, chain bytea = '', digest bytea = '', entry_id text = null,
     counted boolean = false, pinned_count integer = 0, summary_count bigint = 0, rewritten_seq bigint = 0
 ) returns text language sql stable
@@ -42,12 +40,12 @@ return '{"backend":"postgres","sessionId":' || to_json(id)::text || ',"seq":' ||
 
 -- The entry at `seq`, if there is one. The planner inlines it. With an equality in place of the
 -- order, a plan that was made on a small table can scan the session through the index on the ids.
-create or replace function agemem.get_entry(sid bigint, seq bigint) returns setof agemem.entries language sql stable as $$
+create function agemem.get_entry(sid bigint, seq bigint) returns setof agemem.entries language sql stable as $$
     select * from (select * from agemem.entries x where x.sid = $1 and x.seq >= $2 order by x.seq limit 1) e where e.seq = $2
 $$;
 
 -- The cursor of the history up to `seq`, in the session's current epoch.
-create or replace function agemem.get_cursor_at(sid bigint, seq bigint) returns text language plpgsql stable
+create function agemem.get_cursor_at(sid bigint, seq bigint) returns text language plpgsql stable
 set enable_seqscan = off as $$
 begin
     return (
@@ -59,7 +57,7 @@ begin
 end $$;
 
 -- The seq of the cursor `at` if the session's history starts with the history at `at`, else null.
-create or replace function agemem.resolve_cursor_seq(sid bigint, at text) returns bigint language plpgsql stable
+create function agemem.resolve_cursor_seq(sid bigint, at text) returns bigint language plpgsql stable
 set enable_seqscan = off as $$
 declare
     fields constant json := at;
@@ -74,7 +72,7 @@ begin
 end $$;
 
 -- As `resolve_cursor_seq`, but raises AG002 in place of null.
-create or replace function agemem.require_cursor_seq(sid bigint, at text) returns bigint language plpgsql stable as $$
+create function agemem.require_cursor_seq(sid bigint, at text) returns bigint language plpgsql stable as $$
 declare
     cursor_seq constant bigint := agemem.resolve_cursor_seq(sid, at);
 begin
@@ -84,11 +82,11 @@ begin
     return cursor_seq;
 end $$;
 
-create or replace function agemem.get_cursor_epoch(cursor text) returns bigint language sql immutable
+create function agemem.get_cursor_epoch(cursor text) returns bigint language sql immutable
 return coalesce((cursor::json ->> 'epoch')::bigint, 0);
 
 -- Raises AG001 unless `expected` is null or names the same history as `current`.
-create or replace function agemem.check_cursor(current text, expected text) returns void language plpgsql stable as $$
+create function agemem.check_cursor(current text, expected text) returns void language plpgsql stable as $$
 begin
     if expected <> current and exists (
         select from unnest(array['epoch', 'seq', 'chain']) field
@@ -98,32 +96,10 @@ begin
     end if;
 end $$;
 
--- The first owner that a write names stays. A call that names no owner may do anything.
-create or replace function agemem.is_other_owner(stored_owner text, owner text) returns boolean language sql immutable
-return coalesce(stored_owner <> owner, false);
-
--- Raises AG007. The message does not disclose the stored owner.
-create or replace function agemem.check_owner(id text, stored_owner text, owner text) returns void
-language plpgsql stable as $$
-begin
-    if agemem.is_other_owner(stored_owner, owner) then
-        raise 'id=% does not belong to owner=%', to_json(id), to_json(owner) using errcode = 'AG007';
-    end if;
-end $$;
-
--- Tags cached data. It differs between a database and its restored dump, template copy or
--- point-in-time recovery.
-create or replace function agemem.get_database_identity() returns text language plpgsql as $$
-declare
-    identity text := concat_ws(':',
-        (select oid from pg_database where datname = current_database()), 'agemem.sessions'::regclass::oid);
-begin
-    begin
-        identity := concat_ws(':', identity, (select system_identifier from pg_control_system()),
-            substr(pg_walfile_name(pg_current_wal_lsn()), 1, 8));
-    exception when others then
-        -- Some managed services withhold these functions.
-        identity := concat_ws(':', identity, date_part('epoch', pg_postmaster_start_time()));
-    end;
-    return encode(substr(sha256(convert_to(identity, 'UTF8')), 1, 8), 'hex');
-end $$;
+-- Tags cached data. Only the start time tells a server from a copy of its data directory, so the
+-- identity also changes with a restart.
+create function agemem.get_database_identity() returns text language sql stable as $$
+    select encode(substr(sha256(convert_to(concat_ws(':',
+        (select oid from pg_database where datname = current_database()), 'agemem.sessions'::regclass::oid,
+        extract(epoch from pg_postmaster_start_time())), 'UTF8')), 1, 8), 'hex')
+$$;

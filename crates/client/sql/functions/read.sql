@@ -1,23 +1,23 @@
 -- Reading histories and listing sessions. Each function reads one snapshot.
 
 -- The current cursor of each session. One that does not exist is at seq 0 of epoch 0.
-create or replace function agemem.heads(tenants text[], ids text[], owners text[] = null) returns text[]
+create function agemem.heads(tenants text[], ids text[], owners text[] = null) returns text[]
 language plpgsql stable set enable_seqscan = off set plan_cache_mode = force_generic_plan as $$
 begin
     return array(
         select coalesce(s.cursor, agemem.make_cursor(k.id, 0))
           from unnest(tenants, ids, owners) k(tenant, id, owner)
           left join lateral (select x.cursor, x.owner from agemem.sessions x where x.tenant = k.tenant and x.id = k.id limit 1) s on true,
-               lateral agemem.check_owner(k.id, s.owner, k.owner));
+               lateral agemem.check_owner(k.id, s.owner, case when s.cursor is not null then k.owner end));
 end $$;
 
 -- What has changed in each session since the caller's `known_cursors`. A session that is still at
 -- its known cursor gives no row. Any other gives a row with its `status` and `head`:
---   'denied'    it has another owner, and `head` is null
+--   'denied'    it is not the owner's, and `head` is null
 --   'extended'  only appends followed the known cursor. If they added at most 256 entries, a row
 --               with `tokens` and `body` follows for each, until they exceed 1 MiB
 --   'changed'   otherwise
-create or replace function agemem.read_heads(tenants text[], ids text[], owners text[], known_cursors text[])
+create function agemem.read_heads(tenants text[], ids text[], owners text[], known_cursors text[])
 returns table (request_index integer, status text, head text, stored_owner text, tokens integer, body bytea)
 language plpgsql stable set enable_seqscan = off set plan_cache_mode = force_generic_plan as $$
 declare
@@ -34,7 +34,8 @@ begin
         end if;
     end if;
     for s in
-        select k.index, k.id, k.known_cursor, agemem.is_other_owner(x.owner, k.owner) as is_denied, x.sid, x.cursor, x.owner, x.epoch, x.seq
+        select k.index, k.id, k.known_cursor, x.sid is not null and agemem.is_other_owner(x.owner, k.owner) as is_denied,
+               x.sid, x.cursor, x.owner, x.epoch, x.seq
           from (select generate_series(0, cardinality(ids) - 1), unnest(tenants), unnest(ids), unnest(owners), unnest(known_cursors))
                k(index, tenant, id, owner, known_cursor)
           left join lateral (select y.sid, y.cursor, y.owner, y.epoch, y.seq from agemem.sessions y
@@ -72,7 +73,7 @@ begin
 end $$;
 
 -- A session for reading. `last_seq` is that of the cursor `at`, or else of `head`.
-create or replace function agemem.open_session(
+create function agemem.open_session(
     tenant text, id text, owner text, at text, out sid bigint, out head text, out stored_owner text, out last_seq bigint
 ) language plpgsql stable set enable_seqscan = off as $$
 begin
@@ -91,7 +92,7 @@ end $$;
 
 -- A first row with the session's current cursor and its owner, then the `entry_count` entries
 -- that precede the newest `skip_count`, oldest first, of the history at `at` or else the current one.
-create or replace function agemem.read_tail(tenant text, id text, owner text, at text, entry_count bigint, skip_count bigint)
+create function agemem.read_tail(tenant text, id text, owner text, at text, entry_count bigint, skip_count bigint)
 returns table (head text, stored_owner text, tokens integer, body bytea) language plpgsql stable
 set enable_seqscan = off set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
 declare
@@ -106,14 +107,14 @@ end $$;
 
 -- A first row with the session's current cursor and its owner, then the newest `n` entries, oldest
 -- first. With `at`, they are those of the history at that cursor. `as_owner` is the caller's owner.
-create or replace function agemem.tail(tenant text, id text, n bigint, at text = null, as_owner text = null)
+create function agemem.tail(tenant text, id text, n bigint, at text = null, as_owner text = null)
 returns table (head text, owner text, body bytea) language sql stable as $$
     select t.head, t.stored_owner, t.body from agemem.read_tail($1, $2, $5, $4, $3, 0) t
 $$;
 
 -- The entries with these `seqs` in the history at `at`, in that order. `with_pinned` adds the
 -- pinned entries, and sorts them all. Without `with_bodies`, `body` is null.
-create or replace function agemem.read_entries(
+create function agemem.read_entries(
     tenant text, id text, owner text, at text, seqs bigint[], with_bodies boolean, with_pinned boolean
 ) returns table (seq bigint, pinned boolean, tokens integer, body bytea) language plpgsql stable
 set enable_seqscan = off set plan_cache_mode = force_generic_plan as $$
@@ -134,7 +135,7 @@ end $$;
 -- up to `max_entries` entries after `after_seq`, oldest first, or before `before_seq`, newest first.
 -- They end with the one that reaches 8 MiB. With `base`, it raises AG002 unless only appends
 -- followed that cursor.
-create or replace function agemem.read_page(
+create function agemem.read_page(
     tenant text, id text, owner text, at text, after_seq bigint, before_seq bigint, max_entries bigint, base text = null
 ) returns table (cursor text, seq bigint, entry_id text, tokens integer, pinned boolean, created_at timestamptz, body bytea)
 language plpgsql stable set enable_seqscan = off set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
@@ -181,13 +182,13 @@ begin
 end $$;
 
 -- The session row. No row comes back if there is none.
-create or replace function agemem.read_row(tenant text, id text, owner text)
+create function agemem.read_row(tenant text, id text, owner text)
 returns table (version bigint, cursor text, stored_owner text, row_json bytea) language plpgsql stable
 set enable_seqscan = off as $$
 begin
     select s.row_version, s.cursor, s.owner, s.row_json into version, cursor, stored_owner, row_json
       from agemem.sessions s where s.tenant = read_row.tenant and s.id = read_row.id;
-    perform agemem.check_owner(id, stored_owner, owner);
+    perform agemem.check_owner(id, stored_owner, owner) where cursor is not null;
     if row_json is not null then
         return next;
     end if;
@@ -195,26 +196,34 @@ end $$;
 
 -- Sessions by id from after `after_id`, or with `recent` by last append, newest first, from after
 -- (`after_time`, `after_id`). It lists the children of `parent`, or else the sessions without a
--- parent, or with `with_children` all. The planner inlines it, so the null tests cost nothing.
-create or replace function agemem.list_sessions(
-    tenant text, owner text, parent text, with_children boolean, id_prefix text, recent boolean,
+-- parent. A null `kind` lists all sessions, also those that exist only as a parent.
+create function agemem.list_sessions(
+    tenant text, owner text, parent text, kind text, id_prefix text, recent boolean,
     after_time timestamptz, after_id text, max_sessions bigint
-) returns setof agemem.sessions language sql stable as $$
-    with matching as not materialized (
-        select * from agemem.sessions s
-         where s.tenant = $1 and ($2 is null or s.owner = $2)
-           and ($4 or s.parent = $3 or ($3 is null and s.parent is null))
-           and ($5 is null or (s.id >= $5 and s.id < $5 || U&'\+10FFFF'))
-    )
-    (select * from matching s where not $6 and s.id > coalesce($8, '') order by s.id limit $9)
-    union all
-    (select * from matching s
-      where $6 and ($7 is null or (s.activity_bucket <= agemem.to_activity_bucket($7) and (s.appended_at, s.id) < ($7, $8)))
-      order by s.activity_bucket desc, s.appended_at desc, s.id desc limit $9)
-$$;
+) returns setof agemem.sessions language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off set plan_cache_mode = force_custom_plan as $$
+begin
+    -- Without statistics, the planner would sort a whole tenant. No index has this order, though.
+    if recent and (parent is not null or (id_prefix is not null and owner is null)) then
+        set local enable_sort = on;
+    end if;
+    return query
+        with matching as not materialized (
+            select * from agemem.sessions s
+             where s.tenant = $1 and ($2 is null or s.owner = $2)
+               and ($4 is null or s.parent = $3 or ($3 is null and s.parent is null))
+               and ($4 is null or s.epoch + s.row_version > 0) and agemem.matches_kind(s.kind, $4, coalesce($5, $3))
+               and ($5 is null or (s.id >= $5 and s.id < $5 || chr(1114111)))
+        )
+        (select * from matching s where not $6 and s.id > coalesce($8, '') order by s.id limit $9)
+        union all
+        (select * from matching s
+          where $6 and ($7 is null or (s.activity_bucket <= agemem.to_activity_bucket($7) and (s.appended_at, s.id) < ($7, $8)))
+          order by s.activity_bucket desc, s.appended_at desc, s.id desc limit $9);
+end $$;
 
 -- The tenants that have a session or a memory, in order. Each costs one index descent per table.
-create or replace function agemem.list_tenants() returns setof text language sql stable as $$
+create function agemem.list_tenants() returns setof text language sql stable as $$
     with recursive tenants(name) as (
         select ''::text collate "C"
         union all
@@ -227,7 +236,7 @@ $$;
 
 -- Makes writes to these sessions notify the channel `agemem` for the next two minutes, with the
 -- session's bucket as the payload. Returns the bucket of each session.
-create or replace function agemem.follow_sessions(tenants text[], ids text[]) returns integer[] language plpgsql as $$
+create function agemem.follow_sessions(tenants text[], ids text[]) returns integer[] language plpgsql as $$
 declare
     buckets constant integer[] := array(select agemem.hash_session(k.tenant, k.id) from unnest(tenants, ids) k(tenant, id));
 begin

@@ -11,7 +11,8 @@
 -- A change of the lexemes requires a migration that sets `terms` to null.
 
 -- The first 128 KiB of `content`, with a space for each NUL and each byte that is not UTF-8.
-create or replace function agemem.decode_search_text(content bytea) returns text language plpgsql stable as $$
+create function agemem.decode_search_text(content bytea) returns text language plpgsql stable
+set standard_conforming_strings = on as $$
 declare
     head constant bytea := substr(content, 1, 131072);
 begin
@@ -26,7 +27,8 @@ end $$;
 
 -- Splits text into words without case or accents. The result does not depend on the database's
 -- locale. Scripts without spaces give their character pairs, and Han and Hangul each character too.
-create or replace function agemem.split_words(input text) returns text[] language plpgsql immutable as $$
+create function agemem.split_words(input text) returns text[] language plpgsql immutable
+set standard_conforming_strings = on as $$
 declare
     unspaced constant text := '\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u3007\u3041-\u30ff\u3400-\u9fff\uac00-\ud7a3\U00020000-\U000323af';
     folded text collate "C" := input;
@@ -61,19 +63,19 @@ begin
 end $$;
 
 -- The English stem of a word, or null for a stop word.
-create or replace function agemem.stem_word(word text) returns text language sql stable
+create function agemem.stem_word(word text) returns text language sql stable
 return (ts_lexize('pg_catalog.english_stem'::regdictionary, left(word, 64)))[1];
 
 -- The label that tells "run", "runs", "running" and "runner" apart.
-create or replace function agemem.get_form_label(word text, stem text) returns text language sql immutable
+create function agemem.get_form_label(word text, stem text) returns text language sql immutable
 return case when stem is null or word = stem then 'D' when word like '%s' then 'A' when word like '%g' then 'B' else 'C' end;
 
 -- What follows the term in a lexeme. Without an owner, it is a prefix of that of every owner.
-create or replace function agemem.format_scope(tenant text, owner text) returns text language sql stable
+create function agemem.format_scope(tenant text, owner text) returns text language sql stable
 return ' ' || left(encode(int4send(hashtext(tenant)), 'base64'), 3) || coalesce(left(encode(int4send(hashtext(owner)), 'base64'), 4), '');
 
 -- The impact class runs from 'a', where a term weighs most in BM25, to 'l'.
-create or replace function agemem.build_terms(tenant text, owner text, content bytea, out terms tsvector, out word_count integer)
+create function agemem.build_terms(tenant text, owner text, content bytea, out terms tsvector, out word_count integer)
 language plpgsql stable set plan_cache_mode = force_generic_plan as $$
 declare
     words constant text[] := agemem.split_words(agemem.decode_search_text(content));
@@ -92,7 +94,7 @@ begin
 end $$;
 
 -- Whether a memory is in a scope, in the form that `memories_unindexed` and `memories_sample` serve.
-create or replace function agemem.is_in_scope(
+create function agemem.is_in_scope(
     stored_tenant text, stored_owner text, id text, tenant text, owner text, id_prefix text
 ) returns boolean language sql immutable as $$
     select $1 = $4 and coalesce($2, '') between coalesce($5, '') and coalesce($5, agemem.get_prefix_end(null))
@@ -101,7 +103,7 @@ $$;
 
 -- Indexes the memories of a scope, or with a null `tenant` all, for at most `max_seconds`, and
 -- returns whether it finished. It skips locked rows, so it never waits.
-create or replace function agemem.index_memories(tenant text, owner text, id_prefix text, max_seconds float8) returns boolean
+create function agemem.index_memories(tenant text, owner text, id_prefix text, max_seconds float8) returns boolean
 language plpgsql set enable_seqscan = off set enable_bitmapscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
 declare
     deadline constant timestamptz := clock_timestamp() + make_interval(secs => max_seconds);
@@ -123,33 +125,33 @@ end $$;
 
 -- How often the term of `query` occurs. For a frequency of n, `ts_rank` is the sum of 1 / i^2 up
 -- to n, divided by 10 times its limit; the remainder of that series is close to 1 / (n + 0.5).
-create or replace function agemem.get_term_frequency(terms tsvector, query tsquery) returns float8 language sql immutable
+create function agemem.get_term_frequency(terms tsvector, query tsquery) returns float8 language sql immutable
 return round(1 / (1.64493406685::float8 * (1 - 10 * ts_rank('{0.1,0.1,0.1,0.1}', terms, query)::float8)) - 0.5);
 
 -- One term's BM25 weight without its IDF, with k1 = 1.2 and b = 0.75. It is below 2.2.
-create or replace function agemem.get_term_weight(frequency float8, relative_length float8) returns float8 language sql immutable
+create function agemem.get_term_weight(frequency float8, relative_length float8) returns float8 language sql immutable
 return 2.2 - 2.2::float8 / (1 + frequency / (0.3 + 0.9::float8 * relative_length));
 
-create or replace function agemem.get_idf(matching_count float8, memory_count float8) returns float8 language sql immutable
+create function agemem.get_idf(matching_count float8, memory_count float8) returns float8 language sql immutable
 return ln(1 + (greatest(memory_count - matching_count, 0) + 0.5) / (matching_count + 0.5));
 
 -- Up to `max_memories` of a scope that match `query` and the filter. The form of the scope's
 -- condition leaves `memories_terms` as the only index for it.
-create or replace function agemem.find_matches(
-    query tsquery, tenant text, owner text, id_prefix text, type text = null, metadata jsonb = null, condition jsonpath = null,
+create function agemem.find_matches(
+    query tsquery, tenant text, owner text, id_prefix text, kind text, type text = null, metadata jsonb = null, condition jsonpath = null,
     max_memories bigint = null
 ) returns tid[] language plpgsql stable as $$
 begin
     return array(
         select m.ctid from agemem.memories m
          where m.terms @@ $1 and (m.tenant = $2 and ($3 is null or m.owner = $3) and ($4 is null or starts_with(m.id, $4))) is true
-           and agemem.matches_filter(m.expires_at, m.type, m.metadata, $5, $6, $7) limit $8);
+           and agemem.matches_kind(m.kind, $5, $4) and agemem.matches_filter(m.expires_at, m.type, m.metadata, $6, $7, $8) limit $9);
 end $$;
 
 -- The best `max_memories` of the rows `row_ids` that pass the filter, with their BM25 scores. A term
 -- that occurs only in other forms than those of its `form_queries` counts for 0.6. Equal scores are
 -- in the order of the memories' value. A row that was locked has no terms yet.
-create or replace function agemem.score_memories(
+create function agemem.score_memories(
     row_ids tid[], form_queries tsquery[], idfs float8[], mean_word_count float8, type text, metadata jsonb, condition jsonpath,
     max_memories bigint, out best_row_ids tid[], out best_scores float8[]
 ) language plpgsql stable as $$
@@ -175,7 +177,7 @@ end $$;
 -- The distinct terms of a query, at most 64: each as a query for any form and for the forms that it
 -- has there, and as the start of its lexemes in the syntax of `tsquery`. A memory must have one of
 -- the first `key_count`. The others are stop words, which only add to its score.
-create or replace function agemem.parse_query(
+create function agemem.parse_query(
     query text, scope text, out term_queries tsquery[], out form_queries tsquery[], out lexeme_prefixes text[], out key_count integer
 ) language plpgsql stable as $$
 begin
@@ -190,8 +192,9 @@ end $$;
 
 -- The search itself, on one snapshot. A small scope is read whole. In a large one, the candidates
 -- are the memories with a rare term, and those with common terms only if they could rank among them.
-create or replace function agemem.rank_matches(
-    tenant text, query text, owner text, type text, metadata jsonb, id_prefix text, max_memories bigint, condition jsonpath
+create function agemem.rank_matches(
+    tenant text, query text, owner text, type text, metadata jsonb, id_prefix text, max_memories bigint, condition jsonpath,
+    kind text
 ) returns table (memory agemem.memories, score float8) language plpgsql stable
 set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
 declare
@@ -221,11 +224,11 @@ begin
      where hashtext(m.id) & 31 = 0 and agemem.is_in_scope(m.tenant, m.owner, m.id, $1, $3, $6);
     candidates := array(
         select m.ctid from agemem.memories m where m.terms is null and agemem.is_in_scope(m.tenant, m.owner, m.id, $1, $3, $6)
-           and (agemem.build_terms(m.tenant, m.owner, m.content)).terms @@ any(term_queries[:key_count]));
+           and agemem.matches_kind(m.kind, $9, $6) and (agemem.build_terms(m.tenant, m.owner, m.content)).terms @@ any(term_queries[:key_count]));
 
     -- The index of terms does not narrow by id, so a prefix is read whole up to a larger size.
     if memory_count <= (case when owner is null and id_prefix is not null then 20000 else 1000 end) then
-        with scope as materialized (select s.row_id, s.terms, s.word_count from agemem.select_scope($1, $3, $6) s),
+        with scope as materialized (select s.row_id, s.terms, s.word_count from agemem.select_scope($1, $3, $6, $9) s),
              matches as materialized (
                  select q.index, s.row_id from scope s, unnest(term_queries) with ordinality q(query, index) where s.terms @@ q.query)
         select count(*), avg(s.word_count), candidates || array(select row_id from matches where index <= key_count), array(
@@ -242,7 +245,7 @@ begin
           into mean_word_count, matching_counts from sample s;
         for term_index in select i from generate_series(1, key_count) i order by matching_counts[i], i loop
             if matching_counts[term_index] <= greatest(remaining_budget, 32) then
-                postings := agemem.find_matches(term_queries[term_index], tenant, owner, id_prefix);
+                postings := agemem.find_matches(term_queries[term_index], tenant, owner, id_prefix, kind);
                 matching_counts[term_index] := cardinality(postings);
                 remaining_budget := remaining_budget - cardinality(postings);
                 candidates := candidates || postings;
@@ -262,7 +265,7 @@ begin
         exit when remaining_bound < best.best_scores[max_memories];
         remaining_bound := remaining_bound - 2.2 * idfs[term_index];
         if owner is null then
-            candidates := candidates || agemem.find_matches(term_queries[term_index], tenant, owner, id_prefix, type, metadata, condition);
+            candidates := candidates || agemem.find_matches(term_queries[term_index], tenant, owner, id_prefix, kind, type, metadata, condition);
             continue;
         end if;
         -- The memories in which this term weighs most.
@@ -270,7 +273,7 @@ begin
         postings := '{}';
         for class in 97..108 loop
             postings := postings || agemem.find_matches((lexeme_prefixes[term_index] || chr(class) || '''')::tsquery,
-                tenant, owner, id_prefix, type, metadata, condition, remaining_budget - cardinality(postings));
+                tenant, owner, id_prefix, kind, type, metadata, condition, remaining_budget - cardinality(postings));
             exit when cardinality(postings) >= least(remaining_budget, 3 * max_memories);
         end loop;
         candidates := candidates || postings;
@@ -281,7 +284,7 @@ begin
         for term_count in reverse least(3, cardinality(common_indexes))..2 loop
             postings := agemem.find_matches(
                 (select string_agg(term_queries[i]::text, ' & ')::tsquery from unnest(common_indexes[:term_count]) i),
-                tenant, owner, id_prefix, type, metadata, condition, posting_budget);
+                tenant, owner, id_prefix, kind, type, metadata, condition, posting_budget);
             candidates := candidates || postings;
             exit when cardinality(postings) >= 3 * max_memories;
         end loop;
@@ -296,15 +299,16 @@ end $$;
 
 -- The memories that share a term with `query`, best first. The filters are those of `list_memories`.
 -- If indexing the scope takes more than `max_seconds`, the result is one row of nulls: call it again.
-create or replace function agemem.search_memories(
+create function agemem.search_memories(
     tenant text, query text, owner text = null, type text = null, metadata jsonb = null, id_prefix text = null,
-    max_memories bigint = 10, condition jsonpath = null, skipped_count bigint = 0, max_seconds float8 = null
+    max_memories bigint = 10, condition jsonpath = null, skipped_count bigint = 0, max_seconds float8 = null,
+    kind text = ''
 ) returns table (memory agemem.memories, score float8) language plpgsql as $$
 declare
     ranked_count constant bigint := least(least(max_memories, 1e9) + skipped_count, 1e9);
 begin
     if agemem.index_memories(tenant, owner, id_prefix, max_seconds) then
-        return query select * from agemem.rank_matches(tenant, query, owner, type, metadata, id_prefix, ranked_count, condition)
+        return query select * from agemem.rank_matches(tenant, query, owner, type, metadata, id_prefix, ranked_count, condition, kind)
             offset skipped_count;
     else
         return next;

@@ -1,7 +1,7 @@
 -- The client's input rules, for callers that use the SQL functions directly.
 
 -- Raises 22023 unless `value` has 1 to 512 bytes. `optional` allows null.
-create or replace function agemem.check_name(parameter text, value text, optional boolean = false) returns void
+create function agemem.check_name(parameter text, value text, optional boolean = false) returns void
 language plpgsql immutable as $$
 begin
     if not coalesce(octet_length(value) between 1 and 512, optional) then
@@ -10,7 +10,7 @@ begin
     end if;
 end $$;
 
-create or replace function agemem.check_names(tenant text, id text, owner text) returns void
+create function agemem.check_names(tenant text, id text, owner text) returns void
 language plpgsql immutable as $$
 begin
     if tenant is distinct from '' then
@@ -20,7 +20,8 @@ begin
 end $$;
 
 -- Raises 22023 unless `body` is one JSON value that every client can decode.
-create or replace function agemem.check_json(parameter text, body bytea) returns void language plpgsql stable as $$
+create function agemem.check_json(parameter text, body bytea) returns void language plpgsql stable
+set standard_conforming_strings = on as $$
 declare
     structure text;
 begin
@@ -52,7 +53,7 @@ begin
 end $$;
 
 -- A body that starts with a NUL byte is a binary entry, and any other is JSON.
-create or replace function agemem.check_entries(ids text[], bodies bytea[], tokens integer[]) returns void
+create function agemem.check_entries(ids text[], bodies bytea[], tokens integer[]) returns void
 language plpgsql stable as $$
 declare
     entry record;
@@ -67,14 +68,21 @@ begin
     end if;
     for entry in select * from unnest(ids, bodies, tokens) with ordinality e(id, body, tokens, index) loop
         perform agemem.check_name(format('ids[%s]', entry.index), entry.id);
-        if not coalesce(substr(entry.body, 1, 1) = '\x00' and octet_length(entry.body) <= 67108864, false) then
+        if not coalesce(substr(entry.body, 1, 1) = decode('00', 'hex') and octet_length(entry.body) - 1 <= 67108864, false) then
             perform agemem.check_json(format('bodies[%s]', entry.index), entry.body);
         end if;
-        total_bytes := total_bytes + octet_length(entry.body);
+        total_bytes := total_bytes + octet_length(entry.body) - (get_byte(entry.body, 0) = 0)::integer;
         if entry.tokens < 0 then
             raise 'tokens[%]=% must not be negative', entry.index, entry.tokens using errcode = '22023';
         elsif entry.index > 1000000 or total_bytes > 268435456 then
             raise 'bodies exceeds the limit of 1,000,000 entries and 256 MiB' using errcode = '22023';
         end if;
     end loop;
+end $$;
+
+create function agemem.check_pinned_count(pinned_count integer) returns void language plpgsql immutable as $$
+begin
+    if pinned_count > 10000 then
+        raise 'a session holds at most 10,000 pinned entries' using errcode = '22023';
+    end if;
 end $$;

@@ -67,7 +67,7 @@ alter table agemem.memories alter terms set statistics 0;
 -- What must be deleted from the cache under each registered prefix: the data of `kind` and `id`
 -- that is older than `version`. A row is written in the transaction that outdates the data, and is
 -- deleted once Redis has confirmed the deletion. Any client retries it from `retry_at`.
-create temporary table unconfirmed_purges on commit drop as
+create table agemem.unconfirmed_purges as
 select x.prefix, case when p.cursor is null then 'memory' else 'session' end as kind, p.tenant, p.id,
        max(greatest(p.version, (p.cursor::json ->> 'epoch')::bigint)) as version
   from agemem.purges p join agemem.prefixes x on p.prefix in ('', x.prefix)
@@ -85,7 +85,8 @@ create table agemem.purges (
 );
 -- Every row meets the condition. It keeps the planner from using this index to look up a key.
 create index on agemem.purges (prefix, retry_at) where version >= 0;
-insert into agemem.purges select *, now() from unconfirmed_purges;
+insert into agemem.purges select *, now() from agemem.unconfirmed_purges;
+drop table agemem.unconfirmed_purges;
 
 -- Recent rewrites and erasures, which a retried append must not undo. A bucket is a 20-bit hash
 -- that many sessions share, so a row identifies none.

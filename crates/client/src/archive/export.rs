@@ -10,7 +10,7 @@ use super::format::{
     ArchiveCounts, EntryData, EntryRecord, FORMAT_VERSION, MemoryRecord, Record, SessionRecord,
     encode_time, write_records,
 };
-use crate::model::{BINARY_MARKER, StoredMemory, check_name};
+use crate::model::{BINARY_MARKER, StoredMemory};
 use crate::{Client, Error, MemoryFilter, PageRange, Result, SessionFilter};
 
 /// How often an export starts again because a session was rewritten while it was being read.
@@ -20,15 +20,15 @@ impl Client {
     /// Writes an owner's sessions and memories to the file `path`, with their ids, times, token
     /// counts and rows. The file appears only once it is complete, with mode 0600.
     pub async fn export_owner(&self, owner: &str, path: &Path) -> Result<ArchiveCounts> {
-        check_name("owner", owner)?;
-        self.shared.flush_access_counts().await;
+        let client = self.with_owner(owner)?;
+        let _ = self.shared.access_counts.flush_counts(&self.shared.store).await;
         for _ in 0..MAX_RESTARTS {
-            match self.write_archive(owner, path).await {
+            match client.write_archive(owner, path).await {
                 Err(Error::HistoryGone) => {}
                 result => return result,
             }
         }
-        self.write_archive(owner, path).await
+        client.write_archive(owner, path).await
     }
 
     async fn write_archive(&self, owner: &str, path: &Path) -> Result<ArchiveCounts> {
@@ -56,8 +56,8 @@ impl Client {
         let mut counts = ArchiveCounts::default();
         send_record(Record::AgememArchive { version: FORMAT_VERSION, owner: owner.into() }).await?;
 
-        let mut filter = SessionFilter { owner: Some(owner.into()), ..SessionFilter::default() };
-        while let sessions = self.shared.store.list_sessions(&self.tenant, &filter, true).await?
+        let mut filter = SessionFilter::default();
+        while let sessions = self.shared.store.list_sessions(&self.scope, &filter, true).await?
             && let Some(last) = sessions.last()
         {
             filter.after = Some(last.id.clone());
@@ -68,6 +68,7 @@ impl Client {
                 );
                 send_record(Record::Session(SessionRecord {
                     id: info.id,
+                    kind: Some(info.kind.unwrap_or_default()),
                     parent: info.parent,
                     cursor: info.cursor.to_string(),
                     row: info.row.map(|row| String::from_utf8_lossy(&row.json).into_owned()),
@@ -101,15 +102,16 @@ impl Client {
             }
         }
 
-        let mut filter = MemoryFilter { owner: Some(owner.into()), ..MemoryFilter::default() };
-        while let memories = self.shared.store.list_memories(&self.tenant, &filter).await?
+        let mut filter = MemoryFilter::default();
+        while let memories = self.shared.store.list_memories(&self.scope, &filter, true).await?
             && let Some(last) = memories.last()
         {
             filter.after = Some(last.memory.id.clone());
-            for StoredMemory { memory, access_count } in memories {
+            for StoredMemory { memory, access_count, adapter_kind } in memories {
                 counts.memories += 1;
                 send_record(Record::Memory(MemoryRecord {
                     id: memory.id,
+                    kind: Some(adapter_kind),
                     content: memory.content,
                     r#type: memory.kind.name().into(),
                     importance: memory.importance,

@@ -45,6 +45,8 @@ pub(super) enum Record {
 #[derive(Serialize, Deserialize)]
 pub(super) struct SessionRecord {
     pub(super) id: String,
+    /// Empty for the default kind. Release 0.2 wrote none.
+    pub(super) kind: Option<String>,
     pub(super) parent: Option<String>,
     pub(super) cursor: String,
     pub(super) row: Option<String>,
@@ -73,6 +75,7 @@ pub(super) enum EntryData {
 #[derive(Serialize, Deserialize)]
 pub(super) struct MemoryRecord {
     pub(super) id: String,
+    pub(super) kind: Option<String>,
     pub(super) content: String,
     pub(super) r#type: String,
     pub(super) importance: f64,
@@ -104,7 +107,36 @@ fn decode_time(microseconds: i64) -> Result<SystemTime> {
 pub(super) enum Item {
     Session(SessionInfo),
     Entry(NewEntry, Option<SystemTime>),
-    Memory(Memory),
+    /// With its kind, unless that is the default one.
+    Memory(Memory, Option<String>),
+}
+
+/// The stored kind, or else that of the adapter whose layout release 0.2 gave this id.
+fn resolve_kind(
+    kind: Option<String>,
+    id: &str,
+    row: Option<&str>,
+    parent: Option<&str>,
+) -> Result<Option<String>> {
+    let is_transcript_id =
+        |id: &str| id.strip_prefix("claude/").is_some_and(|rest| rest.contains('/'));
+    let is_subkey = |parent| {
+        is_transcript_id(parent)
+            && id.strip_prefix(parent).is_some_and(|rest| rest.starts_with('/'))
+    };
+    let kind = match kind {
+        Some(kind) => Some(kind).filter(|kind| !kind.is_empty()),
+        None if id.starts_with("langgraph/") || id.starts_with("langgraph#") => {
+            Some("langgraph".into())
+        }
+        None if (is_transcript_id(id) && row.is_some_and(|row| row.starts_with(r#"{"sdk":"#)))
+            || parent.is_some_and(is_subkey) =>
+        {
+            Some("claude".into())
+        }
+        None => None,
+    };
+    check_optional_name("kind", kind.as_deref()).map(|()| kind)
 }
 
 impl Record {
@@ -112,6 +144,7 @@ impl Record {
         Ok(match self {
             Self::Session(SessionRecord {
                 id,
+                kind,
                 parent,
                 cursor,
                 row,
@@ -123,6 +156,7 @@ impl Record {
                 row.as_deref().map(|row| validate_syntax(row.as_bytes())).transpose()?;
                 let cursor: crate::Cursor = cursor.parse()?;
                 Item::Session(SessionInfo {
+                    kind: resolve_kind(kind, &id, row.as_deref(), parent.as_deref())?,
                     page_token: id.clone(),
                     id,
                     owner: Some(owner.into()),
@@ -148,7 +182,7 @@ impl Record {
                 };
                 check_name("id", &id)?;
                 ensure_valid!(
-                    entry.get_body().len() <= MAX_BYTES,
+                    entry.get_data_length() <= MAX_BYTES,
                     "the entry is larger than the limit of 64 MiB"
                 );
                 (entry.id, entry.tokens, entry.pinned) = (Some(id), tokens, pinned);
@@ -156,6 +190,7 @@ impl Record {
             }
             Self::Memory(MemoryRecord {
                 id,
+                kind,
                 content,
                 r#type,
                 importance,
@@ -176,26 +211,30 @@ impl Record {
                     ..NewMemory::new(content)
                 };
                 fields.validate_fields()?;
-                Item::Memory(Memory {
-                    id,
-                    owner: Some(owner.into()),
-                    content: fields.content,
-                    kind: r#type.parse()?,
-                    importance,
-                    half_life_days,
-                    sensitive,
-                    version: 0,
-                    formed_at: decode_time(formed_at)?,
-                    accesses: Some(accesses),
-                    metadata: fields.metadata,
-                    expires_at: expires_at.map(decode_time).transpose()?,
-                    created_at: decode_time(created_at)?,
-                    expires_in: expires_in
-                        .map(|seconds| to_duration("expires_in", seconds))
-                        .transpose()?,
-                    cached_until: None,
-                    score: None,
-                })
+                let adapter_kind = resolve_kind(kind, &id, None, None)?;
+                Item::Memory(
+                    Memory {
+                        id,
+                        owner: Some(owner.into()),
+                        content: fields.content,
+                        kind: r#type.parse()?,
+                        importance,
+                        half_life_days,
+                        sensitive,
+                        version: 0,
+                        formed_at: decode_time(formed_at)?,
+                        accesses: Some(accesses),
+                        metadata: fields.metadata,
+                        expires_at: expires_at.map(decode_time).transpose()?,
+                        created_at: decode_time(created_at)?,
+                        expires_in: expires_in
+                            .map(|seconds| to_duration("expires_in", seconds))
+                            .transpose()?,
+                        cached_until: None,
+                        score: None,
+                    },
+                    adapter_kind,
+                )
             }
             Self::AgememArchive { .. } | Self::End(_) => {
                 return Err(Error::Invalid("the record is out of order".into()));
@@ -253,7 +292,7 @@ fn read_items(path: &Path, mut send_item: impl FnMut(Item) -> bool) -> Result<()
             (Item::Entry(..), 1..) => {
                 (counts.entries, remaining_entries) = (counts.entries + 1, remaining_entries - 1)
             }
-            (Item::Memory(_), 0) => counts.memories += 1,
+            (Item::Memory(..), 0) => counts.memories += 1,
             _ => {
                 return Err(to_line_error(
                     &"a session has more or fewer entries than its cursor says",

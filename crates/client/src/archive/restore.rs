@@ -6,7 +6,7 @@ use std::path::Path;
 use tokio::sync::mpsc;
 
 use super::format::{ArchiveCounts, Item, stream_items};
-use crate::model::{EntryBatch, SessionRef};
+use crate::model::{EntryBatch, Scope};
 use crate::{AppendOptions, Client, Error, PageRange, Result, Session, SessionInfo};
 
 const BATCH_BYTES: usize = 4 << 20;
@@ -21,12 +21,16 @@ impl Client {
         let (mut counts, mut items) = (ArchiveCounts::default(), stream_items(path));
         while let Some(item) = items.recv().await {
             match item? {
-                Item::Memory(memory) => {
+                Item::Memory(memory, kind) => {
+                    let scope =
+                        self.enter_archived_scope(memory.owner.as_deref(), kind.as_deref())?.scope;
                     counts.memories +=
-                        u64::from(self.shared.store.restore_memory(&self.tenant, &memory).await?)
+                        u64::from(self.shared.store.restore_memory(&scope, &memory).await?)
                 }
-                Item::Session(info) => {
-                    let stored_length = stored_lengths.get(&info.id).copied();
+                Item::Session(mut info) => {
+                    // Release 0.2 let a child have another owner than its parent.
+                    info.parent.take_if(|parent| !stored_lengths.contains_key(parent));
+                    let stored_length = stored_lengths.get(&info.id).copied().flatten();
                     let is_changed = self.restore_session(&info, stored_length, &mut items).await?;
                     counts.sessions += u64::from(is_changed && stored_length.is_none());
                     counts.entries += info.entries.saturating_sub(stored_length.unwrap_or(0));
@@ -39,15 +43,21 @@ impl Client {
         Ok(counts)
     }
 
+    fn enter_archived_scope(&self, owner: Option<&str>, kind: Option<&str>) -> Result<Self> {
+        let kind = kind.unwrap_or_default().into();
+        Ok(self.with_scope(Scope { kind, ..self.scope.narrow_to(owner)? }))
+    }
+
     fn open_archived_session(&self, info: &SessionInfo) -> Result<Session> {
-        let session =
-            self.session(&info.id)?.with_owner(info.owner.as_deref().unwrap_or_default())?;
+        let session = self
+            .enter_archived_scope(info.owner.as_deref(), info.kind.as_deref())?
+            .session(&info.id)?;
         info.parent.iter().try_fold(session, |session, parent| session.with_parent(parent))
     }
 
     /// Fails unless each stored session and its archived one extend each other, and each stored
-    /// memory has the archive's owner. Returns the length of each stored history.
-    async fn compare_archive(&self, path: &Path) -> Result<HashMap<String, u64>> {
+    /// memory has the archive's owner. Returns the archived sessions, each with the length of its stored history.
+    async fn compare_archive(&self, path: &Path) -> Result<HashMap<String, Option<u64>>> {
         let (mut stored_lengths, mut items) = (HashMap::new(), stream_items(path));
         let (mut last_common_entry, mut seq) = (None, 0);
         while let Some(item) = items.recv().await {
@@ -59,9 +69,10 @@ impl Client {
                         ..PageRange::default()
                     };
                     let mut page = self.open_archived_session(&info)?.page(&range).await?;
-                    if page.cursor.position().epoch > 0 {
-                        stored_lengths.insert(info.id, page.cursor.seq());
-                    }
+                    stored_lengths.insert(
+                        info.id,
+                        (page.cursor.position().epoch > 0).then_some(page.cursor.seq()),
+                    );
                     (last_common_entry, seq) =
                         (page.entries.pop().map(|entry| (entry, page.cursor)), 0);
                 }
@@ -78,17 +89,9 @@ impl Client {
                         });
                     }
                 }
-                Item::Memory(memory) => {
-                    let stored =
-                        self.shared.store.read_memories(&self.tenant, &[&memory.id]).await?.pop();
-                    if stored.is_some_and(|stored| {
-                        stored.memory.owner.is_some() && stored.memory.owner != memory.owner
-                    }) {
-                        return Err(Error::from_owner_mismatch(
-                            &memory.id,
-                            memory.owner.as_deref(),
-                        ));
-                    }
+                Item::Memory(memory, _) => {
+                    let scope = self.scope.narrow_to(memory.owner.as_deref())?;
+                    self.shared.store.read_memories(&scope, &[&memory.id]).await?;
                 }
             }
         }
@@ -123,15 +126,10 @@ impl Client {
         if stored_length.is_some_and(|length| length > info.entries) {
             return Ok(false);
         }
-        let target = SessionRef {
-            key: self.scope_id("id", &info.id)?,
-            owner: info.owner.as_deref().map(Into::into),
-            parent: info.parent.as_deref().map(Into::into),
-        };
-        let Some(purge) = self.shared.store.finish_restore(&target, info).await? else {
+        let Some(purge) = self.shared.store.finish_restore(&session.target, info).await? else {
             return Ok(false);
         };
-        self.shared.apply_purges(vec![purge], &mut self.shared.cache.create_budget()).await;
+        self.shared.purger.apply_purges(vec![purge], &mut self.shared.cache.create_budget()).await;
         Ok(true)
     }
 }

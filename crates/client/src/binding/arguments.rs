@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::Value;
+use super::value::Value;
 use crate::options::to_duration;
 use crate::{Cursor, Error, Freshness, Importance, Level, MemoryType, NewEntry, SessionOrder};
 
@@ -26,7 +26,43 @@ impl<E: Into<Error>> From<E> for ArgumentError {
     }
 }
 
-type Converted<T> = Result<T, ArgumentError>;
+pub(super) type Converted<T> = Result<T, ArgumentError>;
+
+/// The arguments of a call, by name. Each is taken once, and any that remains is an error.
+#[derive(Default)]
+pub struct Arguments(pub Vec<(String, Value)>);
+
+impl Arguments {
+    /// `None` if it was omitted.
+    pub(super) fn take_value(&mut self, name: &str) -> Option<Value> {
+        let index = self.0.iter().position(|(given_name, _)| given_name == name)?;
+        Some(self.0.swap_remove(index).1)
+    }
+
+    /// An omitted argument is null.
+    pub(super) fn take_argument<T: FromValue>(&mut self, name: &str) -> Converted<T> {
+        T::from_value(name, self.take_value(name).unwrap_or(Value::Null))
+    }
+
+    /// An argument that may be omitted, but not be null: a missing owner must not widen a scope.
+    pub(super) fn take_name(&mut self, name: &str) -> Converted<Option<String>> {
+        self.take_value(name).map(|value| String::from_value(name, value)).transpose()
+    }
+
+    pub(super) fn get_value(&self, name: &str) -> &Value {
+        let argument = self.0.iter().find(|(given_name, _)| given_name == name);
+        argument.map_or(&Value::Null, |(_, value)| value)
+    }
+
+    pub(super) fn check_consumed(&self) -> Converted<()> {
+        self.0.first().map_or(Ok(()), |(name, _)| {
+            Err(ArgumentError::WrongType(format!(
+                "unknown or repeated argument {}",
+                name.escape_debug()
+            )))
+        })
+    }
+}
 
 pub(super) trait FromValue: Sized {
     fn from_value(parameter: &str, value: Value) -> Converted<Self>;

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::{Receiver, Value};
+use super::value::{Receiver, Value};
 use crate::{
     ArchiveCounts, CacheExpiry, Cursor, Erased, Follower, Health, LoadStep, LoadTicket, Loaded,
     Memory, Page, Row, SessionInfo, Stats, StoredEntry, TtlExtension,
@@ -74,6 +74,7 @@ convert_results! {
     info in SessionInfo => record!(SessionInfo {
         id: info.id, owner: info.owner, entries: info.entries, updated_at: info.updated_at, created_at: info.created_at,
         appended_at: info.appended_at, row: info.row, parent: info.parent, cursor: info.cursor, page_token: info.page_token,
+        kind: info.kind,
     });
     memory in Memory => record!(Memory {
         id: memory.id, content: memory.content, owner: memory.owner, type: memory.kind.name().to_owned(),

@@ -7,6 +7,8 @@ use super::{Cache, CacheError, CacheResult, Keyspace, Route, TimeoutBudget, deco
 use crate::model::{Purge, PurgeKind, ScopedId};
 
 const SCAN_COUNT: usize = 1000;
+/// For how long a slow fill of an outdated row is refused.
+const ROW_FENCE_SECONDS: u64 = 60;
 
 impl Cache {
     pub(super) fn build_erase_command(
@@ -27,7 +29,17 @@ impl Cache {
         let mut commands = Vec::with_capacity(purges.len());
         for Purge { kind, target, version } in purges {
             match kind {
-                PurgeKind::Session | PurgeKind::Row => {
+                // A fence would also refuse the session's history. An empty row at the version below
+                // replaces only older ones.
+                PurgeKind::Row => {
+                    let command = commands.push_mut(cmd("CTX.SESSIONSET"));
+                    command
+                        .arg(self.format_key(Keyspace::Session, target))
+                        .arg(version.saturating_sub(1))
+                        .arg("");
+                    command.arg("EX").arg(self.ttl_seconds.min(ROW_FENCE_SECONDS));
+                }
+                PurgeKind::Session => {
                     commands.push(self.build_erase_command(Keyspace::Session, target, *version))
                 }
                 PurgeKind::Memory => {
@@ -42,10 +54,18 @@ impl Cache {
             }
         }
         let replies = self.send_pipeline::<Value>(Route::Primary, commands, budget).await?;
-        replies
-            .into_iter()
-            .filter(|reply| !matches!(reply, Err(CacheError::WrongType(_))))
-            .try_for_each(|reply| reply.map(drop))
+        let keyed_purges = purges.iter().filter(|purge| purge.kind != PurgeKind::Tenant);
+        for (purge, reply) in keyed_purges.zip(replies) {
+            match reply {
+                Ok(_) | Err(CacheError::WrongType(_)) => {}
+                // A full server refuses the empty row.
+                Err(CacheError::Denied(_)) if purge.kind == PurgeKind::Row => {
+                    self.delete_session(&purge.target, budget).await?
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
     }
 
     /// Deletes the keys that start with `key_start`. Each page of the scan has a budget of its own.

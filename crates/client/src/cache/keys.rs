@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use sha2::{Digest, Sha256};
 
-use crate::model::{DatabaseId, ScopedId};
+use crate::model::{DatabaseId, Scope, ScopedId};
 
 #[derive(Clone, Copy)]
 pub(super) enum Keyspace {
@@ -77,8 +77,9 @@ impl ScopeTag {
         self.0.starts_with(&database.0)
     }
 
-    /// Whether a handle with `owner` may read the data without asking Postgres.
-    pub(crate) fn permits_reader(&self, database: DatabaseId, owner: Option<&str>) -> bool {
+    /// Whether a call in `scope` may read the data without asking Postgres.
+    pub(super) fn permits_reader(&self, database: DatabaseId, scope: &Scope) -> bool {
+        let owner = scope.owner.as_deref();
         self.is_from(database) && (owner.is_none() || *self == Self::new(database, owner))
     }
 }

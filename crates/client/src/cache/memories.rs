@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::keys::push_key;
 use super::{Cache, CacheError, CacheResult, Keyspace, Route, TimeoutBudget};
-use crate::model::{DatabaseId, Memory, ScopedId, StoredMemory};
+use crate::model::{DatabaseId, Memory, Scope, ScopedId, StoredMemory};
 use crate::{Importance, MemoryAttributes, MemoryType};
 
 /// The largest value that is cached. With its header it fits the module's default limit.
@@ -159,6 +159,8 @@ pub(crate) enum CachedMemory {
     Missing,
     /// A value of another database, or an expired one.
     Unusable,
+    /// A value that is outside the reader's scope, with its version.
+    OutOfScope(u64),
     Found(Memory),
 }
 
@@ -201,6 +203,7 @@ impl Cache {
     /// Reads memories. On the primary, that counts an access and extends each TTL.
     pub(crate) async fn read_memories(
         &self,
+        scope: &Scope,
         keys: &[ScopedId],
         database: DatabaseId,
         budget: &mut TimeoutBudget,
@@ -240,8 +243,13 @@ impl Cache {
             values.resize(end, Value::Nil);
         }
         let decode_value = |(key, value): (&ScopedId, Value)| match value {
-            Value::BulkString(value) => decode_memory(&key.id, database, &value)
-                .map_or(CachedMemory::Unusable, CachedMemory::Found),
+            Value::BulkString(value) => match decode_memory(&key.id, database, &value) {
+                Some(memory) if scope.contains_owner(memory.owner.as_deref()) => {
+                    CachedMemory::Found(memory)
+                }
+                Some(memory) => CachedMemory::OutOfScope(memory.version),
+                None => CachedMemory::Unusable,
+            },
             _ => CachedMemory::Missing,
         };
         Ok(keys.iter().zip(values).map(decode_value).collect())

@@ -8,7 +8,7 @@ use redis::{Cmd, Value};
 
 use super::{Cache, CacheError, CacheResult, Keyspace, Route, ScopeTag, TimeoutBudget};
 use crate::Cursor;
-use crate::model::{EntryBody, Row, ScopedId, Tail};
+use crate::model::{DatabaseId, EntryBody, Row, ScopedId, SessionRef, Tail};
 
 /// The most that a fill sends, which is below what the module keeps for one session.
 const MAX_FILL_BYTES: usize = 15 << 19;
@@ -23,6 +23,8 @@ pub(crate) struct CachedTail {
     pub(crate) tail: Tail,
     /// Missing if a client in another language wrote the cursor.
     pub(crate) scope: Option<ScopeTag>,
+    /// Whether the reader may use it without asking Postgres.
+    pub(crate) is_permitted: bool,
     /// Whether the history extends the cursor `since`. The tail then holds only the entries after it.
     pub(crate) is_delta: bool,
 }
@@ -96,6 +98,7 @@ fn decode_tail(reply: Value, limit: usize, since: Option<&Cursor>) -> Option<Cac
     (entries.len() == kept_count).then_some(CachedTail {
         tail: Tail { cursor, entries },
         scope,
+        is_permitted: false,
         is_delta: added_count.is_some(),
     })
 }
@@ -111,20 +114,26 @@ impl Cache {
     /// Up to `limit` of the newest entries, if the cache is at the cursor `at` or that is not given.
     pub(crate) async fn read_tail(
         &self,
-        session: &ScopedId,
+        session: &SessionRef,
+        database: DatabaseId,
         limit: usize,
         at: Option<&Cursor>,
         since: Option<&Cursor>,
         budget: &mut TimeoutBudget,
     ) -> CacheResult<Option<CachedTail>> {
-        let (_, mut command) = self.start_session_command("CTX.TAILGET", session);
+        let (_, mut command) = self.start_session_command("CTX.TAILGET", &session.key);
         command.arg(limit.min(i32::MAX as usize)).arg("COMPRESSED");
         command
             .arg(at.map(|at| ("CURSOR", at.as_str())))
             .arg(since.map(|since| ("SINCE", since.as_str())));
         match self.send_command(Route::PreferReplica, &command, budget).await? {
             Value::Nil => Ok(None),
-            reply => decode_tail(reply, limit, since).map(Some).ok_or(CacheError::MalformedReply),
+            reply => {
+                let cached = decode_tail(reply, limit, since).ok_or(CacheError::MalformedReply)?;
+                let is_permitted =
+                    cached.scope.is_some_and(|tag| tag.permits_reader(database, &session.scope));
+                Ok(Some(CachedTail { is_permitted, ..cached }))
+            }
         }
     }
 
@@ -191,19 +200,20 @@ impl Cache {
 
     pub(crate) async fn read_projection(
         &self,
-        session: &ScopedId,
+        session: &SessionRef,
+        database: DatabaseId,
         kind: &str,
         at: Option<&Cursor>,
         budget: &mut TimeoutBudget,
-    ) -> CacheResult<Option<(ScopeTag, Bytes)>> {
-        let (_, mut command) = self.start_session_command("CTX.PROJGET", session);
+    ) -> CacheResult<Option<Bytes>> {
+        let (_, mut command) = self.start_session_command("CTX.PROJGET", &session.key);
         command.arg(kind).arg(at.map(|at| ("CURSOR", at.as_str())));
         let value: Option<Vec<u8>> =
             self.send_command(Route::PreferReplica, &command, budget).await?;
         let tagged = value.as_deref().and_then(ScopeTag::split_prefix);
-        Ok(tagged.map(|(scope, payload)| {
-            (scope, Bytes::copy_from_slice(payload.get(1..).unwrap_or_default()))
-        }))
+        Ok(tagged
+            .filter(|(tag, _)| tag.permits_reader(database, &session.scope))
+            .map(|(_, payload)| Bytes::copy_from_slice(payload.get(1..).unwrap_or_default())))
     }
 
     /// Returns whether the projection is stored.
@@ -229,16 +239,18 @@ impl Cache {
 
     pub(crate) async fn read_row(
         &self,
-        session: &ScopedId,
+        session: &SessionRef,
+        database: DatabaseId,
         budget: &mut TimeoutBudget,
-    ) -> CacheResult<Option<(ScopeTag, Row)>> {
-        let (_, mut command) = self.start_session_command("CTX.SESSIONGET", session);
+    ) -> CacheResult<Option<Row>> {
+        let (_, mut command) = self.start_session_command("CTX.SESSIONGET", &session.key);
         let reply: Option<(u64, Vec<u8>)> =
             self.send_command(Route::PreferReplica, command.arg("WITHVERSION"), budget).await?;
         Ok(reply.and_then(|(version, value)| {
-            let (scope, rest) = ScopeTag::split_prefix(value.strip_prefix(ROW_FIELDS.0)?)?;
+            let (tag, rest) = ScopeTag::split_prefix(value.strip_prefix(ROW_FIELDS.0)?)?;
             let json = rest.strip_prefix(ROW_FIELDS.1)?.strip_suffix(b"}")?;
-            Some((scope, Row { version, json: Bytes::copy_from_slice(json) }))
+            (tag.permits_reader(database, &session.scope))
+                .then(|| Row { version, json: Bytes::copy_from_slice(json) })
         }))
     }
 

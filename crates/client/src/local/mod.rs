@@ -11,7 +11,7 @@ use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
 
 use crate::Cursor;
-use crate::model::{EntryBody, ScopedId, Tail};
+use crate::model::{EntryBody, ScopedId, SessionRef, Tail};
 
 /// The fixed bytes of one session, excluding its entries, ids and cursor text.
 const SESSION_OVERHEAD_BYTES: usize = 400;
@@ -37,7 +37,8 @@ struct LocalTail {
     /// How many of the newest entries the last window read.
     window_entry_count: usize,
     pinned: Option<(Arc<PinnedEntries>, usize)>,
-    attachment: Option<Attachment>,
+    /// With the owner in whose scope it was set, which alone receives it.
+    attachment: Option<(Attachment, Option<Arc<str>>)>,
     attachment_bytes: usize,
     /// The sum of the entries' counted bytes.
     entry_bytes: usize,
@@ -282,27 +283,28 @@ impl LocalCache {
     }
 
     /// A session's attachment. It counts as a read.
-    pub(crate) fn get_attachment(&self, key: &ScopedId) -> Option<Attachment> {
+    pub(crate) fn get_attachment(&self, session: &SessionRef) -> Option<Attachment> {
         let mut state = self.state.lock();
-        let local = state.tails.to_back(key)?;
+        let local = state.tails.to_back(&session.key)?;
         local.read_at = Instant::now();
-        local.attachment.clone()
+        let (attachment, owner) = local.attachment.as_ref()?;
+        (*owner == session.scope.owner).then(|| attachment.clone())
     }
 
     /// Attaches a value to a session that is cached in the epoch of `cursor`, and returns whether
     /// it did. A value above the size limit only removes the previous one.
     pub(crate) fn set_attachment(
         &self,
-        key: &ScopedId,
+        session: &SessionRef,
         cursor: &Cursor,
         attachment: &Attachment,
         size_bytes: usize,
     ) -> bool {
         // The replaced or rejected value is dropped outside the lock.
-        let mut attachment_to_swap =
-            (size_bytes <= self.capacity_bytes / 4 * 3).then(|| attachment.clone());
+        let mut attachment_to_swap = (size_bytes <= self.capacity_bytes / 4 * 3)
+            .then(|| (attachment.clone(), session.scope.owner.clone()));
         let mut is_attached = false;
-        self.update_locked_tail(self.state.lock(), key, |local| {
+        self.update_locked_tail(self.state.lock(), &session.key, |local| {
             if local.cursor.position().epoch == cursor.position().epoch {
                 is_attached = attachment_to_swap.is_some();
                 std::mem::swap(&mut local.attachment, &mut attachment_to_swap);

@@ -13,7 +13,8 @@ impl Client {
     pub async fn list(&self, filter: &MemoryFilter) -> Result<Vec<Memory>> {
         let _timer = self.shared.metrics.start_timer(Operation::List);
         filter.validate_fields()?;
-        let stored = self.shared.store.list_memories(&self.tenant, filter).await?;
+        let scope = self.scope.narrow_to(filter.owner.as_deref())?;
+        let stored = self.shared.store.list_memories(&scope, filter, false).await?;
         Ok(stored.into_iter().map(StoredMemory::into_listed).collect())
     }
 
@@ -27,7 +28,8 @@ impl Client {
         let _timer = self.shared.metrics.start_timer(Operation::List);
         check_name("delimiter", delimiter)?;
         filter.validate_fields()?;
-        self.shared.store.list_memory_prefixes(&self.tenant, delimiter, filter).await
+        let scope = self.scope.narrow_to(filter.owner.as_deref())?;
+        self.shared.store.list_memory_prefixes(&scope, delimiter, filter).await
     }
 
     /// The memories that share a word with `query`: by BM25, and then by importance, use and decay.
@@ -35,11 +37,12 @@ impl Client {
     pub async fn search_memories(&self, query: &str, filter: &MemoryFilter) -> Result<Vec<Memory>> {
         let _timer = self.shared.metrics.start_timer(Operation::Search);
         filter.validate_fields()?;
+        let scope = self.scope.narrow_to(filter.owner.as_deref())?;
         ensure_valid!(
             filter.after.is_none(),
             "a search does not accept after: page it with offset"
         );
         let query = query[..query.floor_char_boundary(MAX_QUERY_BYTES)].replace('\0', " ");
-        self.shared.store.search_memories(&self.tenant, &query, filter).await
+        self.shared.store.search_memories(&scope, &query, filter).await
     }
 }

@@ -7,7 +7,6 @@ mod ttl;
 mod warm;
 mod write;
 
-pub(crate) use prefetch::PrefetchTracker;
 pub use ttl::CacheClient;
 pub(crate) use ttl::check_attributes;
 

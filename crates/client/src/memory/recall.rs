@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use super::{Freshness, check_id_count};
 use crate::cache::{CachedMemory, MemoryRepair, TimeoutBudget};
-use crate::client::Shared;
 use crate::metrics::Operation;
-use crate::model::{DatabaseId, Memory, ScopedId, StoredMemory};
+use crate::model::{DatabaseId, Memory, Scope, ScopedId, StoredMemory};
+use crate::state::Shared;
 use crate::{Client, Result};
 
 /// By index, what Redis holds for each memory that Postgres must supply.
@@ -28,13 +28,13 @@ impl Client {
         let _timer = shared.metrics.start_timer(Operation::Recall);
         let keys = self.scope_memory_ids(ids)?;
         let database_id = match freshness {
-            Freshness::Strict => shared.get_database_id().await,
-            Freshness::Cached => shared.get_trusted_database_id().await,
+            Freshness::Strict => shared.purger.get_database_id().await,
+            Freshness::Cached => shared.purger.get_trusted_database_id().await,
         };
         if let Some(database_id) = database_id {
-            return shared.recall_through_cache(&keys, freshness, database_id).await;
+            return shared.recall_through_cache(&self.scope, &keys, freshness, database_id).await;
         }
-        Ok(list_memories(shared.read_from_store(&keys).await?))
+        Ok(list_memories(shared.read_from_store(&self.scope, &keys).await?))
     }
 
     /// As a strict [`Self::recall_many`], and restarts the `expires_in` of each memory that has one.
@@ -42,13 +42,13 @@ impl Client {
         let shared = &self.shared;
         let _timer = shared.metrics.start_timer(Operation::Recall);
         let keys = self.scope_memory_ids(ids)?;
-        let rows = shared.store.renew_memories(&self.tenant, &list_ids(&keys)).await?;
+        let rows = shared.store.renew_memories(&self.scope, &list_ids(&keys)).await?;
         Ok(list_memories(shared.count_accesses(&keys, align_rows(&keys, rows))))
     }
 
     fn scope_memory_ids(&self, ids: &[impl AsRef<str>]) -> Result<Vec<ScopedId>> {
         check_id_count("ids", ids.len())?;
-        ids.iter().map(|id| self.scope_id("a memory id", id.as_ref())).collect()
+        ids.iter().map(|id| self.scope.qualify_id("a memory id", id.as_ref())).collect()
     }
 }
 
@@ -89,10 +89,16 @@ fn split_hits(
 }
 
 impl Shared {
-    /// Reads memories of one tenant, and counts an access of each.
-    async fn read_from_store(&self, keys: &[ScopedId]) -> Result<Vec<Option<StoredMemory>>> {
-        let Some(first) = keys.first() else { return Ok(Vec::new()) };
-        let rows = self.store.read_memories(&first.tenant, &list_ids(keys)).await?;
+    /// Reads memories, and counts an access of each.
+    async fn read_from_store(
+        &self,
+        scope: &Scope,
+        keys: &[ScopedId],
+    ) -> Result<Vec<Option<StoredMemory>>> {
+        if keys.is_empty() {
+            return Ok(Vec::new());
+        }
+        let rows = self.store.read_memories(scope, &list_ids(keys)).await?;
         Ok(self.count_accesses(keys, align_rows(keys, rows)))
     }
 
@@ -105,7 +111,7 @@ impl Shared {
         let mut found_count = 0;
         for (key, stored) in keys.iter().zip(&mut stored) {
             if let Some(stored) = stored {
-                stored.access_count += self.maintenance.add_accesses(key, 1);
+                stored.access_count += self.access_counts.add_accesses(key, 1);
                 found_count += 1;
             }
         }
@@ -115,6 +121,7 @@ impl Shared {
 
     async fn recall_through_cache(
         &self,
+        scope: &Scope,
         keys: &[ScopedId],
         freshness: Freshness,
         database_id: DatabaseId,
@@ -127,18 +134,18 @@ impl Shared {
             }
         };
         let (versions, cached) =
-            tokio::join!(read_versions, self.cache.read_memories(keys, database_id, budget));
+            tokio::join!(read_versions, self.cache.read_memories(scope, keys, database_id, budget));
         let versions = versions?;
         let (mut memories, misses) =
             split_hits(keys.len(), cached.unwrap_or_default(), versions.as_deref());
         let mut hit_count = 0;
         for (key, _) in keys.iter().zip(&memories).filter(|(_, memory)| memory.is_some()) {
-            self.maintenance.add_accesses(key, 1);
+            self.access_counts.add_accesses(key, 1);
             self.record_prefetch_use(key);
             hit_count += 1;
         }
         self.metrics.update_stats(|stats| stats.memories_from_cache += hit_count);
-        let stored = self.repair_misses(keys, &misses, database_id, budget).await?;
+        let stored = self.repair_misses(scope, keys, &misses, database_id, budget).await?;
         let has_two_snapshots = (1..keys.len()).contains(&misses.len());
         for (index, stored) in misses.into_keys().zip(stored) {
             memories[index] = stored.map(|stored| stored.memory);
@@ -147,7 +154,7 @@ impl Shared {
             memories.iter().map(|memory| memory.as_ref().map(|memory| memory.version));
         if has_two_snapshots && versions.is_some_and(|versions| !result_versions.eq(versions)) {
             // A transaction has committed between the two statements, and may have changed a hit too.
-            let rows = self.store.read_memories(&keys[0].tenant, &list_ids(keys)).await?;
+            let rows = self.store.read_memories(scope, &list_ids(keys)).await?;
             return Ok(list_memories(align_rows(keys, rows)));
         }
         Ok(memories)
@@ -156,6 +163,7 @@ impl Shared {
     /// Reads the misses from Postgres, and brings their keys in Redis in line with it.
     async fn repair_misses(
         &self,
+        scope: &Scope,
         keys: &[ScopedId],
         misses: &Misses,
         database_id: DatabaseId,
@@ -165,7 +173,7 @@ impl Shared {
             return Ok(Vec::new());
         }
         let missed_keys: Vec<_> = misses.keys().map(|index| keys[*index].clone()).collect();
-        let stored = self.read_from_store(&missed_keys).await?;
+        let stored = self.read_from_store(scope, &missed_keys).await?;
         let repairs: Vec<_> = (misses.values().zip(&missed_keys).zip(&stored))
             .map(|((cached, key), stored)| MemoryRepair {
                 key,
@@ -184,8 +192,8 @@ fn requires_deletion(cached: &CachedMemory, stored: Option<&StoredMemory>) -> bo
     match cached {
         CachedMemory::Missing => false,
         CachedMemory::Unusable => true,
-        CachedMemory::Found(memory) => {
-            stored.is_none_or(|stored| memory.version > stored.memory.version)
+        CachedMemory::Found(Memory { version, .. }) | CachedMemory::OutOfScope(version) => {
+            stored.is_none_or(|stored| *version > stored.memory.version)
         }
     }
 }

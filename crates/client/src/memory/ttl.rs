@@ -13,15 +13,13 @@ pub(crate) fn check_attributes(attributes: &MemoryAttributes) -> Result<()> {
     check_half_life(attributes.half_life_days)
 }
 
-/// By the server's settings, or by the default ones if there is no server with the module.
+/// By the server's settings, or by the default ones if it does not answer.
 async fn calculate_ttl(cache: &Cache, attributes: &MemoryAttributes) -> Result<u64> {
     check_attributes(attributes)?;
-    match cache.calculate_ttl(attributes).await {
-        Err(CacheError::NotConfigured | CacheError::ModuleMissing) => {
-            Ok(Policy::DEFAULT.ttl_secs(attributes))
-        }
-        result => Ok(result?),
-    }
+    Ok(cache
+        .calculate_ttl(attributes)
+        .await
+        .unwrap_or_else(|_| Policy::DEFAULT.ttl_secs(attributes)))
 }
 
 fn convert_cache_error(error: CacheError) -> Error {
@@ -42,7 +40,13 @@ impl Client {
     /// Extends the TTL of a memory's cached copy as an access does. `None` if it is not cached. The
     /// stored memory does not change.
     pub async fn extend_ttl(&self, id: &str, update: &TtlUpdate) -> Result<Option<TtlExtension>> {
-        let key = self.shared.cache.format_memory_key(&self.scope_id("id", id)?);
+        let key = self.shared.cache.format_memory_key(&self.scope.qualify_id("id", id)?);
+        // Redis knows no owner, so Postgres checks it.
+        if self.scope.owner.is_some()
+            && self.shared.store.read_memories(&self.scope, &[id]).await?.is_empty()
+        {
+            return Ok(None);
+        }
         Ok(self.shared.cache.extend_ttl(&key, update).await.ok().flatten())
     }
 }

@@ -1,8 +1,8 @@
 //! Caching the most valuable memories before they are requested, as after a restart of Redis.
 
 use crate::cache::MAX_CACHED_VALUE_BYTES;
-use crate::client::Shared;
-use crate::model::{DatabaseId, ScopedId};
+use crate::model::{DatabaseId, Scope, ScopedId};
+use crate::state::Shared;
 use crate::store::RankingSizes;
 use crate::{Client, Error, Result};
 
@@ -13,7 +13,7 @@ const OVERHEAD_BYTES: u64 = 256;
 
 impl Client {
     /// Caches the most valuable memories that fit `max_bytes` of Redis, under jittered TTLs, and
-    /// returns how many it added. A client with no tenant warms every tenant's. `report_progress`
+    /// returns how many it added. A client with no tenant and no owner warms every tenant's. `report_progress`
     /// gets how many are done, and of how many.
     pub async fn warm(
         &self,
@@ -23,7 +23,7 @@ impl Client {
         let shared = &self.shared;
         self.ready().await?;
         shared.cache.get_module_version()?;
-        let database_id = shared.get_database_id().await.ok_or_else(|| {
+        let database_id = shared.purger.get_database_id().await.ok_or_else(|| {
             Error::CacheUnavailable("the key prefix is not registered in Postgres".into())
         })?;
         let sizes = RankingSizes {
@@ -31,8 +31,7 @@ impl Client {
             overhead_bytes: OVERHEAD_BYTES,
             max_total_bytes: max_bytes,
         };
-        let tenant = Some(&*self.tenant).filter(|tenant| !tenant.is_empty());
-        let ranked = shared.store.rank_memories(tenant, None, sizes, usize::MAX).await?;
+        let ranked = shared.store.rank_memories(&self.scope, sizes, usize::MAX).await?;
         let (mut done_count, mut added_count) = (0, 0);
         for batch in ranked.chunk_by(|(_, first_total), (_, second_total)| {
             first_total / BATCH_BYTES == second_total / BATCH_BYTES
@@ -60,7 +59,8 @@ impl Shared {
         for keys in keys.chunk_by(|first, second| first.tenant == second.tenant) {
             let (tenant, ids): (_, Vec<_>) =
                 (&keys[0].tenant, keys.iter().map(|key| &*key.id).collect());
-            for stored in self.store.read_memories(tenant, &ids).await? {
+            let scope = Scope { tenant: tenant.clone(), ..Scope::default() };
+            for stored in self.store.read_memories(&scope, &ids).await? {
                 memories.push((
                     ScopedId { tenant: tenant.clone(), id: stored.memory.id.as_str().into() },
                     stored,

@@ -6,8 +6,7 @@ use super::check_id_count;
 use crate::error::ensure_valid;
 use crate::metrics::Operation;
 use crate::model::{
-    Memory, MemoryUpdate, NewMemory, Purge, PurgeKind, ScopedId, check_name, check_optional_name,
-    generate_id,
+    Memory, MemoryUpdate, NewMemory, Purge, PurgeKind, ScopedId, check_name, generate_id,
 };
 use crate::store::WrittenMemory;
 use crate::{Client, Error, Result};
@@ -17,14 +16,14 @@ const MAX_BATCH_BYTES: usize = 256 << 20;
 
 impl Client {
     /// Stores a memory, in place of any with its id, and caches it under a computed TTL. It fails
-    /// with [`Error::OwnerMismatch`] if that memory has another owner.
+    /// with [`Error::OwnerMismatch`] if that memory is outside the scope.
     pub async fn remember(&self, memory: NewMemory) -> Result<Memory> {
         Ok(self.remember_many(vec![memory], &[""; 0], None).await?.swap_remove(0))
     }
 
     /// In one transaction, removes the memories `forgotten_ids` and then stores `memories`, which it
-    /// returns in their order. Each list has at most 10,000 elements. `owner` is that of the memories
-    /// that name none, and it fails with [`Error::OwnerMismatch`] if one to remove has another.
+    /// returns in their order. Each list has at most 10,000 elements. `owner` is as in
+    /// [`Self::with_owner`].
     pub async fn remember_many(
         &self,
         mut memories: Vec<NewMemory>,
@@ -35,12 +34,13 @@ impl Client {
         let forgotten_ids: Vec<_> = forgotten_ids.iter().map(AsRef::as_ref).collect();
         check_id_count("memories", memories.len())?;
         check_id_count("forget", forgotten_ids.len())?;
-        check_optional_name("owner", owner)?;
+        let scope = self.scope.narrow_to(owner)?;
         forgotten_ids.iter().try_for_each(|id| check_name("a memory id", id))?;
         let (mut indexes, mut byte_count) = (HashMap::new(), 0);
         for (index, memory) in memories.iter_mut().enumerate() {
             memory.validate_fields()?;
-            byte_count += memory.content.len() + memory.metadata.as_ref().map_or(0, String::len);
+            scope.narrow_to(memory.owner.as_deref())?;
+            byte_count += memory.count_bytes();
             let id = memory.id.get_or_insert_with(generate_id);
             ensure_valid!(
                 indexes.insert(id.clone(), index).is_none(),
@@ -51,12 +51,11 @@ impl Client {
             byte_count <= MAX_BATCH_BYTES,
             "memories has {byte_count} bytes, more than the limit of 256 MiB"
         );
-        let (written, purges) = self
-            .shared
-            .store
-            .write_memories(&self.tenant, &memories, &forgotten_ids, owner)
-            .await?;
-        let mut memories = self.publish_memories(written, purges).await;
+        let (written, purges) =
+            self.shared.store.write_memories(&scope, &memories, &forgotten_ids).await?;
+        let mut memories = self
+            .publish_memories(written, Some(purges).filter(|_| !forgotten_ids.is_empty()))
+            .await;
         memories.sort_by_cached_key(|memory| indexes[&memory.id]);
         Ok(memories)
     }
@@ -64,20 +63,38 @@ impl Client {
     /// Changes a memory, or fails with [`Error::NotFound`].
     pub async fn update(&self, id: &str, update: &MemoryUpdate) -> Result<Memory> {
         let _timer = self.shared.metrics.start_timer(Operation::WriteMemory);
-        let key = self.scope_id("id", id)?;
+        let key = self.scope.qualify_id("id", id)?;
         update.validate_fields()?;
         let written = self
             .shared
             .store
-            .update_memory(&key, update)
+            .update_memory(&self.scope.narrow_to(update.owner.as_deref())?, &key, update, None)
             .await?
             .ok_or_else(|| Error::NotFound(id.into()))?;
-        Ok(self.publish_memories(vec![written], Vec::new()).await.swap_remove(0))
+        Ok(self.publish_memories(vec![written], None).await.swap_remove(0))
+    }
+
+    /// Assigns or transfers a memory to `owner`, or fails with [`Error::NotFound`]. It is refused in
+    /// an owner's scope.
+    pub async fn set_memory_owner(&self, id: &str, owner: &str) -> Result<Memory> {
+        let _timer = self.shared.metrics.start_timer(Operation::WriteMemory);
+        self.scope.check_spans_owners("set_memory_owner")?;
+        let key = self.scope.qualify_id("id", id)?;
+        check_name("owner", owner)?;
+        let update = MemoryUpdate::default();
+        let written =
+            self.shared.store.update_memory(&self.scope, &key, &update, Some(owner)).await?;
+        let written = written.ok_or_else(|| Error::NotFound(id.into()))?;
+        // For the previous owner it is an erasure.
+        let purge =
+            Purge { kind: PurgeKind::Memory, target: key, version: written.stored.memory.version };
+        Ok(self.publish_memories(vec![written], Some(vec![purge])).await.swap_remove(0))
     }
 
     /// Replaces the memories `ids` with one, atomically. If one of them does not exist, it fails
-    /// with [`Error::NotFound`] and changes nothing. The new one has their owner, and is sensitive
-    /// if any of them is.
+    /// with [`Error::NotFound`] and changes nothing. The new one has their owner, is sensitive
+    /// if any of them is, and by default expires with the first of them. If only some expire,
+    /// `expires_in` must be given.
     pub async fn consolidate(&self, ids: &[impl AsRef<str>], memory: NewMemory) -> Result<Memory> {
         let _timer = self.shared.metrics.start_timer(Operation::WriteMemory);
         let source_ids: Vec<_> = ids.iter().map(AsRef::as_ref).collect();
@@ -85,19 +102,27 @@ impl Client {
         source_ids.iter().try_for_each(|id| check_name("a memory id", id))?;
         check_id_count("ids", source_ids.len())?;
         memory.validate_fields()?;
-        let key = self.scope_id("id", &memory.id.clone().unwrap_or_else(generate_id))?;
-        let (written, purges) =
-            self.shared.store.consolidate_memories(&key, &memory, &source_ids).await?;
-        Ok(self.publish_memories(written, purges).await.swap_remove(0))
+        let key = self.scope.qualify_id("id", &memory.id.clone().unwrap_or_else(generate_id))?;
+        let (written, purges) = self
+            .shared
+            .store
+            .consolidate_memories(
+                &self.scope.narrow_to(memory.owner.as_deref())?,
+                &key,
+                &memory,
+                &source_ids,
+            )
+            .await?;
+        Ok(self.publish_memories(written, Some(purges)).await.swap_remove(0))
     }
 
     /// Removes a memory from both stores, and returns whether it existed.
     pub async fn forget(&self, id: &str) -> Result<bool> {
         let _timer = self.shared.metrics.start_timer(Operation::Erase);
-        let purges = self.shared.store.delete_memory(&self.scope_id("id", id)?).await?;
-        let has_existed = !purges.is_empty();
-        self.shared.apply_purges(purges, &mut self.shared.cache.create_budget()).await;
-        Ok(has_existed)
+        let purges =
+            self.shared.store.delete_memory(&self.scope, &self.scope.qualify_id("id", id)?).await?;
+        self.complete_erasure(&purges).await;
+        Ok(!purges.is_empty())
     }
 
     /// Moves the memories whose retention is below `threshold` to the archival type, which is still
@@ -108,29 +133,31 @@ impl Client {
             threshold > 0.0 && threshold <= 1.0,
             "threshold={threshold} must be above 0 and at most 1"
         );
-        self.shared.flush_access_counts().await;
-        let purges = self.shared.store.archive_memories(&self.tenant, threshold).await?;
+        let _ = self.shared.access_counts.flush_counts(&self.shared.store).await;
+        let purges = self.shared.store.archive_memories(&self.scope, threshold).await?;
         let archived_count = purges.len();
-        self.shared.apply_purges(purges, &mut self.shared.cache.create_budget()).await;
+        self.shared.purger.apply_purges(purges, &mut self.shared.cache.create_budget()).await;
         Ok(archived_count)
     }
 
-    /// Carries out the `purges` of deleted memories, and caches those that have been committed, which
+    /// Completes an erasure with these purges, and caches the memories that have been committed, which
     /// carries out the purges of their previous versions.
     async fn publish_memories(
         &self,
         written: Vec<WrittenMemory>,
-        purges: Vec<Purge>,
+        erasure: Option<Vec<Purge>>,
     ) -> Vec<Memory> {
         let (shared, budget) = (&self.shared, &mut self.shared.cache.create_budget());
-        shared.apply_purges(purges, budget).await;
+        if let Some(purges) = erasure {
+            shared.purger.complete_erasure(&self.scope.tenant, &purges, budget).await;
+        }
         let get_key = |memory: &Memory| ScopedId {
-            tenant: self.tenant.clone(),
+            tenant: self.scope.tenant.clone(),
             id: memory.id.as_str().into(),
         };
         let mut expiries = Vec::new();
         if !written.is_empty()
-            && let Some(database_id) = shared.get_database_id().await
+            && let Some(database_id) = shared.purger.get_database_id().await
         {
             let memories: Vec<_> = written
                 .iter()
@@ -150,12 +177,12 @@ impl Client {
                     version: memory.version,
                 };
                 match cached_until {
-                    Some(_) => shared.maintenance.confirm_purge(purge),
+                    Some(_) => shared.purger.confirm_purge(purge),
                     None => remaining_purges.push(purge),
                 }
             }
         }
-        shared.apply_purges(remaining_purges, budget).await;
+        shared.purger.apply_purges(remaining_purges, budget).await;
         memories
     }
 }

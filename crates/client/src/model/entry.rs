@@ -66,6 +66,11 @@ impl NewEntry {
         &self.body
     }
 
+    /// The bytes that count toward the limits: those of the body, without [`BINARY_MARKER`].
+    pub fn get_data_length(&self) -> usize {
+        self.body.len() - usize::from(self.is_binary)
+    }
+
     /// Fails if one call has more than the maximum number of entries or bytes.
     pub fn check_call_size(entry_count: usize, byte_count: usize) -> Result<()> {
         ensure_valid!(
@@ -101,10 +106,12 @@ impl EntryBatch {
     ) -> Result<Self> {
         let mut batch = Self::default();
         for (number, entry) in (1..).zip(entries.into_iter().map(Into::into)) {
-            NewEntry::check_call_size(number, batch.byte_count + entry.body.len())?;
+            NewEntry::check_call_size(number, batch.byte_count + entry.get_data_length())?;
             if entry.is_binary {
-                let is_within_limit = entry.body.len() <= entry::MAX_BYTES;
-                ensure_valid!(is_within_limit, "entry {number} is larger than the limit of 64 MiB");
+                ensure_valid!(
+                    entry.get_data_length() <= entry::MAX_BYTES,
+                    "entry {number} is larger than the limit of 64 MiB"
+                );
             } else {
                 entry::validate_json(&entry.body)
                     .map_err(|cause| Error::Invalid(format!("entry {number} is {cause}")))?;
@@ -118,7 +125,7 @@ impl EntryBatch {
     /// Adds an entry that has been validated.
     pub(crate) fn push_entry(&mut self, entry: NewEntry) {
         self.has_caller_ids |= entry.id.is_some();
-        self.byte_count += entry.body.len();
+        self.byte_count += entry.get_data_length();
         self.ids.push(entry.id.unwrap_or_else(generate_id));
         self.bodies.push(entry.body);
         self.tokens.push(entry.tokens.map(|tokens| tokens.try_into().unwrap_or(i32::MAX)));

@@ -63,6 +63,8 @@ impl Memory {
 pub(crate) struct StoredMemory {
     pub(crate) memory: Memory,
     pub(crate) access_count: u64,
+    /// The kind of [`Client::with_kind`](crate::Client::with_kind), or empty.
+    pub(crate) adapter_kind: String,
 }
 
 impl StoredMemory {
@@ -78,7 +80,7 @@ pub struct NewMemory {
     pub content: String,
     /// Generated if not given. A memory that has this id is replaced.
     pub id: Option<String>,
-    /// Its owner.
+    /// As [`Client::with_owner`](crate::Client::with_owner).
     pub owner: Option<String>,
     /// Episodic by default.
     pub kind: MemoryType,
@@ -97,6 +99,9 @@ pub struct NewMemory {
 }
 
 impl NewMemory {
+    /// As `expires_in`, it removes an expiry, or keeps a consolidation from taking that of its sources.
+    pub const NO_EXPIRY: Duration = Duration::MAX;
+
     /// A memory with the default attributes.
     pub fn new(content: impl Into<String>) -> Self {
         Self {
@@ -113,10 +118,13 @@ impl NewMemory {
         }
     }
 
+    pub(crate) fn count_bytes(&self) -> usize {
+        self.content.len() + self.metadata.as_ref().map_or(0, String::len)
+    }
+
     pub(crate) fn validate_fields(&self) -> Result<()> {
         check_age(self.age_days)?;
         check_optional_name("id", self.id.as_deref())?;
-        check_optional_name("owner", self.owner.as_deref())?;
         check_content(&self.content)?;
         Importance::new(self.importance)?;
         check_half_life(self.half_life_days)?;
@@ -129,7 +137,7 @@ impl NewMemory {
 pub struct MemoryUpdate {
     /// New text.
     pub content: Option<String>,
-    /// Transfers it to this owner.
+    /// As [`Client::with_owner`](crate::Client::with_owner).
     pub owner: Option<String>,
     /// A new type.
     pub kind: Option<MemoryType>,
@@ -141,7 +149,7 @@ pub struct MemoryUpdate {
     pub sensitive: Option<bool>,
     /// New metadata, in place of the old.
     pub metadata: Option<String>,
-    /// A new expiry, counted from now.
+    /// A new expiry, counted from now, or [`NewMemory::NO_EXPIRY`].
     pub expires_in: Option<Duration>,
     /// Fail with [`Error::VersionConflict`] unless this is the stored version.
     pub expected_version: Option<u64>,
@@ -149,7 +157,6 @@ pub struct MemoryUpdate {
 
 impl MemoryUpdate {
     pub(crate) fn validate_fields(&self) -> Result<()> {
-        check_optional_name("owner", self.owner.as_deref())?;
         self.content.as_deref().map(check_content).transpose()?;
         self.importance.map(Importance::new).transpose()?;
         self.half_life_days.map(check_half_life).transpose()?;
@@ -170,7 +177,7 @@ pub enum MemoryOrder {
 /// Which memories to list or search.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct MemoryFilter {
-    /// Only this owner's.
+    /// As [`Client::with_owner`](crate::Client::with_owner).
     pub owner: Option<String>,
     /// Only those of this type.
     pub kind: Option<MemoryType>,
@@ -206,7 +213,6 @@ impl Default for MemoryFilter {
 
 impl MemoryFilter {
     pub(crate) fn validate_fields(&self) -> Result<()> {
-        check_optional_name("owner", self.owner.as_deref())?;
         check_text("prefix", self.prefix.as_deref())?;
         check_text("after", self.after.as_deref())?;
         ensure_valid!(
@@ -220,7 +226,7 @@ impl MemoryFilter {
 /// Which starts of memory ids to list.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct PrefixFilter {
-    /// Only those of this owner's memories.
+    /// As [`Client::with_owner`](crate::Client::with_owner).
     pub owner: Option<String>,
     /// Only those that start with this. The delimiter is searched for after it.
     pub prefix: Option<String>,
@@ -238,7 +244,6 @@ impl Default for PrefixFilter {
 
 impl PrefixFilter {
     pub(crate) fn validate_fields(&self) -> Result<()> {
-        check_optional_name("owner", self.owner.as_deref())?;
         check_text("prefix", self.prefix.as_deref())?;
         check_text("after", self.after.as_deref())
     }

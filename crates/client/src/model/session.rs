@@ -5,14 +5,14 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 
-use super::{EntryBody, ScopedId, StoredEntry};
+use super::{EntryBody, Scope, ScopedId, StoredEntry};
 use crate::Cursor;
 
 /// A session as one handle names it.
 #[derive(Debug, Clone)]
 pub(crate) struct SessionRef {
     pub(crate) key: ScopedId,
-    pub(crate) owner: Option<Arc<str>>,
+    pub(crate) scope: Scope,
     pub(crate) parent: Option<Arc<str>>,
 }
 
@@ -101,7 +101,7 @@ pub enum SessionOrder {
 /// Which sessions to list.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct SessionFilter {
-    /// Only this owner's.
+    /// As [`Client::with_owner`](crate::Client::with_owner).
     pub owner: Option<String>,
     /// The children of this session. By default, only sessions without a parent are listed.
     pub parent: Option<String>,
@@ -146,4 +146,6 @@ pub struct SessionInfo {
     pub cursor: Cursor,
     /// The value of `after` that continues the listing behind it. In id order it is the id.
     pub page_token: String,
+    /// Its kind, unless that is the default one.
+    pub kind: Option<String>,
 }

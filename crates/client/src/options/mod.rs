@@ -12,6 +12,8 @@ pub use file::SessionBlock;
 use crate::error::ensure_valid;
 use crate::{Error, Result};
 
+pub(crate) const ENABLE_CACHE_IN_FILE: &str =
+    r#"The configuration file needs backend: "postgres" and cache: "redis" in session.storage."#;
 const MAX_POOL_SIZE: usize = 1000;
 const MAX_TIMEOUT: Duration = Duration::from_hours(24);
 

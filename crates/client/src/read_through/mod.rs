@@ -3,23 +3,19 @@
 //! Every call asks Redis itself. While Redis answers, no call shares a load that began before it
 //! did, which an invalidation may have outdated.
 
-mod in_flight;
-mod loaded;
 mod ticket;
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 
-pub(crate) use in_flight::InFlightLoads;
-pub use loaded::{LoadPolicy, Loaded, Origin};
 pub use ticket::LoadTicket;
 
 use crate::cache::{Fetched, TimeoutBudget};
 use crate::metrics::Operation;
-use crate::model::{DatabaseId, ScopedId};
+use crate::model::{DatabaseId, LoadPolicy, Loaded, Origin, ScopedId};
+use crate::state::{InFlightGuard, Role};
 use crate::{Client, Error, LoaderError, Result};
-use in_flight::{InFlightGuard, Role};
 use ticket::{Lease, LoadTask};
 
 /// The next action of the caller of [`Client::begin_load`].
@@ -34,7 +30,7 @@ impl Client {
     /// The cached data for `key`, or else what `loader` returns, where `None` is "not found". One
     /// caller in all processes loads while the others wait. Data that is stale or about to expire
     /// is returned at once and refreshed in the background. Without Redis, one caller in each
-    /// client loads at a time.
+    /// client loads at a time. Each owner's scope has its own keys.
     pub async fn get_or_load<F, V>(
         &self,
         key: &str,
@@ -66,13 +62,13 @@ impl Client {
     /// The first half of [`Self::get_or_load`], for a caller that runs the loader itself.
     pub async fn begin_load(&self, key: &str, policy: LoadPolicy) -> Result<LoadStep> {
         let _timer = self.shared.metrics.start_timer(Operation::GetOrLoad);
-        let key = self.scope_id("key", key)?;
+        let key = self.scope.qualify_loaded_key(key)?;
         policy.validate_fields()?;
         let mut budget = self.shared.cache.create_budget();
         let (mut in_flight, mut origin, mut has_waited) =
             (None::<InFlightGuard>, Origin::Fresh, false);
-        let (loaded, lease) = loop {
-            let database_id = self.shared.get_trusted_database_id().await;
+        let (loaded, mut lease) = loop {
+            let database_id = self.shared.purger.get_trusted_database_id().await;
             let fetched =
                 self.fetch_value(&key, database_id, in_flight.is_some(), &mut budget).await;
             let to_lease = |token: Option<String>| {
@@ -115,6 +111,14 @@ impl Client {
         };
 
         let is_refresh = loaded.is_some();
+        // Under the lease, so that an erasure of the owner either finds the key or precedes the load.
+        if let Some(Lease { token, .. }) =
+            lease.as_ref().filter(|_| !is_refresh && self.scope.owner.is_some())
+            && self.shared.store.register_loading_owner(&self.scope).await.is_err()
+        {
+            let _ = self.shared.cache.release_lease(&key, token, &mut budget).await;
+            lease = None;
+        }
         if let Some(loaded) = &loaded
             && let Some(in_flight) = in_flight.take()
         {
@@ -159,18 +163,19 @@ impl Client {
 
     /// Drops what `get_or_load` has cached for `key`, and revokes the lease of a load. With `soft`, the
     /// data is only marked stale. Returns whether Redis confirmed it. If it did not, Postgres
-    /// records the deletion, and clients carry it out before they trust Redis again.
+    /// records the deletion, and it returns once no client trusts Redis without carrying that out.
     pub async fn invalidate(&self, key: &str, soft: bool) -> Result<bool> {
-        let (shared, key) = (&self.shared, self.scope_id("key", key)?);
+        let (shared, key) = (&self.shared, self.scope.qualify_loaded_key(key)?);
         shared.in_flight_loads.mark_outdated(|other_key| *other_key == key);
         let is_confirmed = shared
             .cache
             .invalidate_loaded(&key, soft, &mut shared.cache.create_budget())
             .await
             .is_ok();
-        if !is_confirmed && shared.cache.may_hold_data() {
+        if !is_confirmed {
             shared.store.record_loaded_purge(&key).await?;
-            shared.defer_purges(1);
+            shared.purger.defer_purges(1);
+            self.complete_erasure(&[]).await;
         }
         Ok(is_confirmed)
     }

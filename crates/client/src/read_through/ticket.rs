@@ -7,11 +7,9 @@ use bytes::Bytes;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
-use super::in_flight::InFlightGuard;
-use super::{LoadPolicy, Loaded, Origin};
 use crate::cache::{CacheError, LoadedValue, TimeoutBudget};
-use crate::client::Shared;
-use crate::model::{DatabaseId, ScopedId};
+use crate::model::{DatabaseId, LoadPolicy, Loaded, Origin, ScopedId};
+use crate::state::{InFlightGuard, Shared};
 use crate::{Error, LoaderError, Result};
 
 const LEASE_RENEWAL_INTERVAL: Duration = Duration::from_secs(1);

@@ -139,12 +139,8 @@ impl Session {
             }
             report_progress(validated_bytes);
         }
-        // An empty append records the owner even if every line is stored.
         if cursor.seq() >= line_count {
-            return Ok((
-                self.append_batch(EntryBatch::default(), AppendOptions::default()).await?,
-                line_count,
-            ));
+            return Ok((cursor, line_count));
         }
 
         let (missing_seqs, mut seq) = (cursor.seq() + 1..=line_count, 0);

@@ -9,16 +9,16 @@ mod window;
 mod write;
 
 pub use follow::Follower;
-pub(crate) use follow::Followers;
 pub use import::Imported;
 pub use window::Window;
 pub use write::AppendOptions;
 
-use crate::cache::ScopeTag;
-use crate::client::Shared;
+use std::sync::Arc;
+
 use crate::error::ensure_valid;
 use crate::metrics::Operation;
-use crate::model::{DatabaseId, SessionRef, check_name, check_optional_name, check_text};
+use crate::model::{SessionRef, check_name, check_optional_name, check_text};
+use crate::state::Shared;
 use crate::{Attachment, Client, Cursor, Page, PageRange, Result, SessionFilter, SessionInfo};
 
 /// What a read must reflect.
@@ -36,26 +36,29 @@ pub enum Level {
 /// A handle to one session. It holds no data, and creating one costs no I/O.
 #[derive(Clone)]
 pub struct Session {
-    client: Client,
-    target: SessionRef,
+    shared: Arc<Shared>,
+    pub(crate) target: SessionRef,
 }
 
 impl Client {
     /// A handle to the session with this id, which its first write creates.
     pub fn session(&self, id: &str) -> Result<Session> {
-        let target =
-            SessionRef { key: self.scope_id("the session id", id)?, owner: None, parent: None };
-        Ok(Session { client: self.clone(), target })
+        let target = SessionRef {
+            key: self.scope.qualify_id("the session id", id)?,
+            scope: self.scope.clone(),
+            parent: None,
+        };
+        Ok(Session { shared: self.shared.clone(), target })
     }
 
     /// Lists sessions with their rows, from Postgres.
     pub async fn sessions(&self, filter: &SessionFilter) -> Result<Vec<SessionInfo>> {
         let _timer = self.shared.metrics.start_timer(Operation::List);
-        check_optional_name("owner", filter.owner.as_deref())?;
+        let scope = self.scope.narrow_to(filter.owner.as_deref())?;
         check_optional_name("parent", filter.parent.as_deref())?;
         check_text("prefix", filter.prefix.as_deref())?;
         check_text("after", filter.after.as_deref())?;
-        self.shared.store.list_sessions(&self.tenant, filter, false).await
+        self.shared.store.list_sessions(&scope, filter, false).await
     }
 }
 
@@ -77,11 +80,9 @@ impl Session {
         &self.target.key.id
     }
 
-    /// Makes this handle act for an owner. Its first write records the owner, and every call fails
-    /// with [`Error::OwnerMismatch`](crate::Error::OwnerMismatch) if the session has another.
+    /// As [`Client::with_owner`]. The write that creates the session records the owner.
     pub fn with_owner(mut self, owner: &str) -> Result<Self> {
-        check_name("owner", owner)?;
-        self.target.owner = Some(owner.into());
+        self.target.scope = self.target.scope.narrow_to(Some(owner))?;
         Ok(self)
     }
 
@@ -114,10 +115,10 @@ impl Session {
         self.get_shared().local.update_entry_sizes(&self.target.key, first_seq);
     }
 
-    /// The value of [`Self::set_attachment`], if the local cache still holds it. It does no I/O and
-    /// no owner check: validate the value against [`Self::cursor`] before using it.
+    /// The value of [`Self::set_attachment`], if it was set in the scope of this owner and the local
+    /// cache still holds it. It does no I/O: validate the value against [`Self::cursor`] before using it.
     pub fn get_attachment(&self) -> Option<Attachment> {
-        self.get_shared().local.get_attachment(&self.target.key)
+        self.get_shared().local.get_attachment(&self.target)
     }
 
     /// Keeps one value that was derived from the history at `cursor` in the local cache, and returns
@@ -125,7 +126,7 @@ impl Session {
     /// at most three quarters of `local_cache_bytes`. The value survives appends, and is dropped
     /// with the cached entries: on a rewrite, an erasure, an eviction or the TTL.
     pub fn set_attachment(&self, cursor: &Cursor, value: &Attachment, size_bytes: usize) -> bool {
-        self.get_shared().local.set_attachment(&self.target.key, cursor, value, size_bytes)
+        self.get_shared().local.set_attachment(&self.target, cursor, value, size_bytes)
     }
 
     /// Up to `limit` entries from the local cache, with no validation and no owner check.
@@ -138,7 +139,7 @@ impl Session {
     }
 
     fn get_shared(&self) -> &Shared {
-        &self.client.shared
+        &self.shared
     }
 
     fn check_cursor(&self, parameter: &str, cursor: Option<&Cursor>) -> Result<()> {
@@ -152,10 +153,5 @@ impl Session {
             "{parameter} is a malformed cursor"
         );
         Ok(())
-    }
-
-    /// Whether this handle may read cached data with this tag without asking Postgres.
-    fn may_read(&self, scope: ScopeTag, database_id: DatabaseId) -> bool {
-        scope.permits_reader(database_id, self.target.owner.as_deref())
     }
 }

@@ -22,36 +22,33 @@ fn check_projection_type(kind: &str) -> Result<()> {
 impl Session {
     /// The projection of this type, if one is cached that was built from the history at `level`.
     pub async fn projection(&self, kind: &str, level: Level) -> Result<Option<Bytes>> {
-        let (shared, key) = (self.get_shared(), &self.target.key);
+        let shared = self.get_shared();
         let _timer = shared.metrics.start_timer(Operation::Projection);
         check_projection_type(kind)?;
         let is_strict = level == Level::Strict;
         let (at, database_id) = match level {
             Level::Strict => (
                 Some(shared.store.read_head(&self.target).await?.cursor),
-                shared.get_database_id().await,
+                shared.purger.get_database_id().await,
             ),
-            Level::At(cursor) => (Some(cursor), shared.get_trusted_database_id().await),
-            Level::Cached => (None, shared.get_trusted_database_id().await),
+            Level::At(cursor) => (Some(cursor), shared.purger.get_trusted_database_id().await),
+            Level::Cached => (None, shared.purger.get_trusted_database_id().await),
         };
         self.check_cursor("level", at.as_ref())?;
-        let mut cached = None;
+        let budget = &mut shared.cache.create_budget();
         if let Some(database_id) = database_id
-            && let Ok(Some((scope, payload))) = shared
+            && let Ok(Some(payload)) = shared
                 .cache
-                .read_projection(key, kind, at.as_ref(), &mut shared.cache.create_budget())
+                .read_projection(&self.target, database_id, kind, at.as_ref(), budget)
                 .await
         {
-            if self.may_read(scope, database_id) {
-                return Ok(Some(payload));
-            }
-            cached = (scope == ScopeTag::new(database_id, None)).then_some(payload);
+            return Ok(Some(payload));
         }
-        // Postgres decides whether a handle with an owner may read a session that had none.
-        if self.target.owner.is_some() && !is_strict {
+        // Postgres tells a miss from a session that is outside the scope.
+        if self.target.scope.owner.is_some() && !is_strict {
             shared.store.read_head(&self.target).await?;
         }
-        Ok(cached)
+        Ok(None)
     }
 
     /// Caches what the caller derived from the history at `cursor`, and returns whether it will be
@@ -71,7 +68,8 @@ impl Session {
             Err(crate::Error::Unavailable(_)) => return Ok(false),
             head => head?,
         };
-        let Some(database_id) = shared.get_database_id().await.filter(|_| head.cursor == *cursor)
+        let Some(database_id) =
+            shared.purger.get_database_id().await.filter(|_| head.cursor == *cursor)
         else {
             return Ok(false);
         };

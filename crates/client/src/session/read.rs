@@ -149,7 +149,7 @@ impl<'a> TailReader<'a> {
         let (shared, target) = (self.session.get_shared(), &self.session.target);
         let database_id = match self.redis_state {
             RedisState::Unavailable => None,
-            _ => shared.get_database_id().await,
+            _ => shared.purger.get_database_id().await,
         };
         let Some(database_id) = database_id else {
             return self.read_from_postgres(None, limit).await;
@@ -221,7 +221,9 @@ impl<'a> TailReader<'a> {
         at: Option<&Cursor>,
     ) -> Result<Option<Tail>> {
         let shared = self.session.get_shared();
-        let Some(database_id) = shared.get_trusted_database_id().await else { return Ok(None) };
+        let Some(database_id) = shared.purger.get_trusted_database_id().await else {
+            return Ok(None);
+        };
         let base = local_tail.filter(|tail| tail.count_missing(limit) == 0);
         let cached =
             self.read_from_redis(database_id, limit, at, base.map(|tail| &tail.cursor)).await;
@@ -230,8 +232,7 @@ impl<'a> TailReader<'a> {
             let is_outdated = at.is_none()
                 && local_tail
                     .is_some_and(|local| local.cursor.position() > cached.tail.cursor.position());
-            !is_outdated
-                && cached.scope.is_some_and(|scope| self.session.may_read(scope, database_id))
+            !is_outdated && cached.is_permitted
         }) else {
             return Ok(None);
         };
@@ -290,7 +291,7 @@ impl<'a> TailReader<'a> {
             return Ok(tail);
         }
         if !matches!(self.redis_state, RedisState::Unavailable)
-            && let Some(database_id) = shared.get_database_id().await
+            && let Some(database_id) = shared.purger.get_database_id().await
             && let Some(cached) = self.read_from_redis(database_id, limit, None, None).await
         {
             prepend_older(&mut tail, cached.tail);
@@ -324,7 +325,7 @@ impl<'a> TailReader<'a> {
             .session
             .get_shared()
             .cache
-            .read_tail(&self.session.target.key, limit, at, since, &mut self.budget)
+            .read_tail(&self.session.target, database_id, limit, at, since, &mut self.budget)
             .await;
         self.redis_state = match &reply {
             Err(_) => RedisState::Unavailable,
@@ -384,11 +385,11 @@ impl<'a> TailReader<'a> {
         let tail = Tail { cursor: head.cursor, entries };
         shared.local.store_tail(&target.key, &tail, limit, self.generation);
         if !matches!(self.redis_state, RedisState::Unavailable)
-            && let Some(database_id) = shared.get_database_id().await
+            && let Some(database_id) = shared.purger.get_database_id().await
         {
             self.fill_redis(&tail, limit, ScopeTag::new(database_id, head.owner.as_deref())).await;
             if let Some(owner) = head.owner.filter(|_| known_count == 0) {
-                self.session.client.prefetch_memories(&owner, database_id);
+                self.session.shared.prefetch_memories(&target.key.tenant, &owner, database_id);
             }
         }
         Ok(tail)

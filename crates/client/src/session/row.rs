@@ -22,9 +22,8 @@ impl Session {
         let _timer = shared.metrics.start_timer(Operation::ReadRow);
         let budget = &mut shared.cache.create_budget();
         if freshness == Freshness::Cached
-            && let Some(database_id) = shared.get_trusted_database_id().await
-            && let Ok(Some((scope, row))) = shared.cache.read_row(&self.target.key, budget).await
-            && self.may_read(scope, database_id)
+            && let Some(database_id) = shared.purger.get_trusted_database_id().await
+            && let Ok(Some(row)) = shared.cache.read_row(&self.target, database_id, budget).await
         {
             return Ok(Some(row));
         }
@@ -55,19 +54,19 @@ impl Session {
     pub(super) async fn publish_row(&self, row: &Row, head: &Head, budget: &mut TimeoutBudget) {
         let shared = self.get_shared();
         match self.cache_row(row, head, budget).await {
-            true => shared.maintenance.confirm_purge(Purge {
+            true => shared.purger.confirm_purge(Purge {
                 kind: PurgeKind::Row,
                 target: self.target.key.clone(),
                 version: row.version,
             }),
-            false => shared.defer_purges(1),
+            false => shared.purger.defer_purges(1),
         }
     }
 
     /// Returns whether Redis confirmed that it serves no older row.
     async fn cache_row(&self, row: &Row, head: &Head, budget: &mut TimeoutBudget) -> bool {
         let shared = self.get_shared();
-        let Some(database_id) = shared.get_database_id().await else { return false };
+        let Some(database_id) = shared.purger.get_database_id().await else { return false };
         let scope = ScopeTag::new(database_id, head.owner.as_deref());
         shared.cache.write_row(&self.target.key, &head.cursor, scope, row, budget).await.is_ok()
     }

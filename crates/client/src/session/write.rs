@@ -1,21 +1,19 @@
 //! Changing a history: Postgres commits, and then the caches are updated.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 
 use super::Session;
 use super::row::validate_row;
 use crate::cache::ScopeTag;
 use crate::metrics::Operation;
-use crate::model::{EntryBatch, NewEntry, Purge, PurgeKind, Row, SessionRef, check_name};
+use crate::model::{EntryBatch, NewEntry, Purge, PurgeKind, Row, SessionRef};
 use crate::store::{AppendRequest, Appended};
-use crate::{Cursor, Result};
+use crate::{Cursor, Error, Result};
 
 /// What an append requires or stores beside its entries.
 #[derive(Debug, Clone, Default)]
 pub struct AppendOptions {
-    /// Fail with [`Error::Conflict`](crate::Error::Conflict) unless the session is at this cursor.
+    /// Fail with [`Error::Conflict`] unless the session is at this cursor.
     pub expected: Option<Cursor>,
     /// The session row, which is stored in the same transaction.
     pub row: Option<Bytes>,
@@ -28,7 +26,7 @@ impl Session {
         self.append_with(entries, AppendOptions::default()).await
     }
 
-    /// As `append`, but fails with [`Error::Conflict`](crate::Error::Conflict) unless the session is
+    /// As `append`, but fails with [`Error::Conflict`] unless the session is
     /// at `expected`.
     pub async fn append_at(
         &self,
@@ -58,25 +56,21 @@ impl Session {
         let (shared, key) = (self.get_shared(), &self.target.key);
         let _timer = shared.metrics.start_timer(Operation::Append);
         if entries.bodies.is_empty() && row.is_none() {
-            // It creates no session, but records the owner of an existing one.
             let head = shared.store.read_head(&self.target).await?;
-            let records_owner = self.target.owner.is_some()
-                && head.owner.is_none()
-                && head.cursor.position().epoch > 0;
-            if !records_owner && expected.as_ref().is_none_or(|expected| *expected == head.cursor) {
+            if expected.as_ref().is_none_or(|expected| *expected == head.cursor) {
                 return Ok(head.cursor);
             }
         }
         let request = AppendRequest::new(&self.target, entries, expected, row);
         let Appended { cursor, head, previous_cursor, row_version } =
-            shared.store.append_entries(&request, shared.local.get_likely_cursor(key)).await?;
+            shared.store.append_entries(&request, || shared.local.get_likely_cursor(key)).await?;
         if let Some(previous_cursor) = &previous_cursor {
             shared.local.extend_tail(key, previous_cursor, &head.cursor, || {
                 request.entries.to_entry_bodies()
             });
         }
         let budget = &mut shared.cache.create_budget();
-        if let Some(database_id) = shared.get_database_id().await {
+        if let Some(database_id) = shared.purger.get_database_id().await {
             let appended = previous_cursor
                 .as_deref()
                 .map(|previous_cursor| (previous_cursor, &request.entries.bodies[..]));
@@ -98,7 +92,7 @@ impl Session {
     }
 
     /// Removes the newest entry and returns it. With `expected`, it fails with
-    /// [`Error::Conflict`](crate::Error::Conflict) unless the session is at that cursor.
+    /// [`Error::Conflict`] unless the session is at that cursor.
     pub async fn pop_at(&self, expected: Option<&Cursor>) -> Result<Option<Bytes>> {
         let _timer = self.get_shared().metrics.start_timer(Operation::Rewrite);
         self.check_cursor("expected", expected)?;
@@ -119,9 +113,8 @@ impl Session {
     /// Removes every entry. The session row stays.
     pub async fn clear(&self) -> Result<()> {
         let _timer = self.get_shared().metrics.start_timer(Operation::Rewrite);
-        if let Some(cursor) = self.get_shared().store.clear_history(&self.target).await? {
-            self.purge_before(&cursor).await;
-        }
+        let cursor = self.get_shared().store.clear_history(&self.target).await?;
+        self.complete_erasure(cursor.map(|cursor| self.build_purge(&cursor)).as_slice()).await;
         Ok(())
     }
 
@@ -131,7 +124,7 @@ impl Session {
     }
 
     /// As `truncate`, and appends `entries` in the same transaction. With `expected`, it fails with
-    /// [`Error::Conflict`](crate::Error::Conflict) unless the session is at that cursor.
+    /// [`Error::Conflict`] unless the session is at that cursor.
     pub async fn truncate_with(
         &self,
         at: &Cursor,
@@ -146,12 +139,12 @@ impl Session {
             self.get_shared().store.truncate_history(&self.target, at, expected, &entries).await?;
         let shared = self.get_shared();
         let budget = &mut shared.cache.create_budget();
-        shared.apply_purges(vec![self.build_purge(&cursor)], budget).await;
+        shared.purger.apply_purges(vec![self.build_purge(&cursor)], budget).await;
         // If no entry was removed, the epoch is the same and the purge leaves the cached tail.
         if !entries.bodies.is_empty()
-            && let Some(database_id) = shared.get_database_id().await
+            && let Some(database_id) = shared.purger.get_database_id().await
         {
-            let scope = ScopeTag::new(database_id, self.target.owner.as_deref());
+            let scope = ScopeTag::new(database_id, self.target.scope.owner.as_deref());
             let appended = None::<(_, &[Bytes])>;
             shared.cache.advance_tail(&self.target.key, &cursor, scope, appended, budget).await;
         }
@@ -160,7 +153,7 @@ impl Session {
 
     /// Puts `entries` in place of the history up to `upto`, atomically, and returns the new cursor.
     /// Entries appended since stay, after them. If that history has been changed in any other way,
-    /// it fails with [`Error::Conflict`](crate::Error::Conflict).
+    /// it fails with [`Error::Conflict`].
     pub async fn replace(
         &self,
         upto: &Cursor,
@@ -175,33 +168,31 @@ impl Session {
     }
 
     /// Creates the session `new_id` with this session's owner, its row, and its history at the cursor
-    /// `at` or else the current one. It fails with [`Error::Conflict`](crate::Error::Conflict) if
+    /// `at` or else the current one. It fails with [`Error::Conflict`] if
     /// `new_id` exists.
     pub async fn fork(&self, new_id: &str, at: Option<&Cursor>) -> Result<Self> {
         let _timer = self.get_shared().metrics.start_timer(Operation::Fork);
         self.check_cursor("at", at)?;
-        let key = self.client.scope_id("new_id", new_id)?;
+        let key = self.target.scope.qualify_id("new_id", new_id)?;
         let cursor = self.get_shared().store.fork_session(&self.target, new_id, at).await?;
         let forked = Self {
-            client: self.client.clone(),
-            target: SessionRef { key, owner: self.target.owner.clone(), parent: None },
+            shared: self.shared.clone(),
+            target: SessionRef { key, scope: self.target.scope.clone(), parent: None },
         };
         // The caches may hold `new_id` as an empty session.
         forked.purge_before(&cursor).await;
         Ok(forked)
     }
 
-    /// Transfers the session and its children to `owner`, and returns a handle that acts for it.
+    /// Assigns or transfers the session and its children to `owner`, and returns a handle in that
+    /// owner's scope. It is refused for a child, and in an owner's scope.
     pub async fn set_owner(&self, owner: &str) -> Result<Self> {
-        let shared = self.get_shared();
-        let _timer = shared.metrics.start_timer(Operation::Rewrite);
-        check_name("owner", owner)?;
-        let purges = shared.store.set_session_owner(&self.target, owner).await?;
-        shared.apply_purges(purges, &mut shared.cache.create_budget()).await;
-        Ok(Self {
-            client: self.client.clone(),
-            target: SessionRef { owner: Some(Arc::from(owner)), ..self.target.clone() },
-        })
+        let _timer = self.get_shared().metrics.start_timer(Operation::Rewrite);
+        self.target.scope.check_spans_owners("set_owner")?;
+        let transferred = self.clone().with_owner(owner)?;
+        let purges = self.get_shared().store.set_session_owner(&self.target, owner).await?;
+        self.complete_erasure(&purges).await;
+        Ok(transferred)
     }
 
     /// Removes the session and its children from every tier, and returns whether it existed.
@@ -210,17 +201,24 @@ impl Session {
         let _timer = shared.metrics.start_timer(Operation::Erase);
         let purges = shared.store.erase_session(&self.target).await;
         // Also if another client erased it first, or the outcome is unknown.
-        shared.local.remove_tail(&self.target.key);
+        if !matches!(purges, Err(Error::OwnerMismatch(_))) {
+            shared.local.remove_tail(&self.target.key);
+        }
         let purges = purges?;
-        let has_existed = !purges.is_empty();
-        shared.apply_purges(purges, &mut shared.cache.create_budget()).await;
-        Ok(has_existed)
+        self.complete_erasure(&purges).await;
+        Ok(!purges.is_empty())
+    }
+
+    async fn complete_erasure(&self, purges: &[Purge]) {
+        let (shared, tenant) = (self.get_shared(), &self.target.key.tenant);
+        shared.purger.complete_erasure(tenant, purges, &mut shared.cache.create_budget()).await;
     }
 
     /// Deletes what the caches hold of the epochs before that of `cursor`.
     async fn purge_before(&self, cursor: &Cursor) {
         let shared = self.get_shared();
         shared
+            .purger
             .apply_purges(vec![self.build_purge(cursor)], &mut shared.cache.create_budget())
             .await;
     }

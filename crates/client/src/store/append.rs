@@ -1,26 +1,25 @@
 //! Appends: batched across sessions where possible, and retried safely when a response is lost.
 
 use std::sync::{Arc, LazyLock};
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use bytes::Bytes;
 use sha2::{Digest, Sha256};
 use tokio_postgres::Row;
 
-use super::{Store, WriteTarget};
+use super::{Store, WriteTarget, choose_statement_kind};
 use crate::model::{EntryBatch, Head, SessionRef, generate_id};
 use crate::{Cursor, Error, Result};
 use agemem_postgres::BatchRequest;
-use agemem_postgres::Record;
 use agemem_postgres::Sql;
 use agemem_postgres::{Pool, RETRY_TIMEOUT, StatementKind};
+use agemem_postgres::{Record, TargetPermit};
 
 /// Larger appends do not share a statement.
 const MAX_BATCHED_ENTRIES: usize = 64;
 const MAX_BATCHED_BYTES: usize = 256 << 10;
 /// Larger appends get the timeout of a bulk statement.
 const MAX_REGULAR_ENTRIES: usize = 5000;
-const MAX_REGULAR_BYTES: usize = 8 << 20;
 /// Added to the seconds since the first attempt, for the time that the retry takes to arrive.
 const RETRY_MARGIN_SECONDS: f64 = 2.0;
 
@@ -59,7 +58,17 @@ impl AppendRequest {
         Arc::new(Self { session: session.clone(), entries, expected, row, call_id })
     }
 
-    /// Whether nothing but a lock or another owner can keep it from being stored.
+    fn get_statement_kind(&self) -> StatementKind {
+        match self.entries.bodies.len() > MAX_REGULAR_ENTRIES {
+            true => StatementKind::Bulk,
+            false => choose_statement_kind(
+                StatementKind::Append,
+                self.entries.byte_count + self.row.as_ref().map_or(0, Bytes::len),
+            ),
+        }
+    }
+
+    /// Whether nothing but a lock, its scope or an erasure can keep it from being stored.
     fn is_batchable(&self) -> bool {
         let entries = &self.entries;
         (1..=MAX_BATCHED_ENTRIES).contains(&entries.bodies.len())
@@ -72,10 +81,13 @@ impl AppendRequest {
     }
 }
 
-pub(super) struct BatchedAppend(Arc<AppendRequest>);
+type Permit<'a> = TargetPermit<'a, WriteTarget>;
+
+/// A request with its `sent_at`, which is taken while its caller still waits.
+pub(super) struct BatchedAppend(Arc<AppendRequest>, SystemTime);
 
 impl BatchRequest for BatchedAppend {
-    /// `None` if the session is locked or has another owner.
+    /// `None` if the session is locked, out of scope or fenced.
     type Response = Result<Option<Appended>>;
     const MAX_BATCH_SIZE: usize = 64;
 
@@ -83,7 +95,12 @@ impl BatchRequest for BatchedAppend {
         pool: &Pool,
         requests: &[Self],
     ) -> agemem_postgres::Result<Vec<Self::Response>> {
-        const SQL: &str = "select agemem.append_to_sessions($1, $2, $3, $4, $5, $6, $7, $8)";
+        const SQL: &str =
+            "select agemem.append_to_sessions($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)";
+        let (kinds, sent_ats): (Vec<_>, Vec<_>) = requests
+            .iter()
+            .map(|Self(request, sent_at)| (&*request.session.scope.kind, *sent_at))
+            .unzip();
         let (mut ids, mut bodies, mut tokens) = (Vec::new(), Vec::new(), Vec::new());
         let (tenants, session_ids, owners, call_ids, entry_ends): (
             Vec<_>,
@@ -100,7 +117,7 @@ impl BatchRequest for BatchedAppend {
                 (
                     &*session.key.tenant,
                     &*session.key.id,
-                    session.owner.as_deref(),
+                    session.scope.owner.as_deref(),
                     &**call_id,
                     ids.len() as i32,
                 )
@@ -109,6 +126,7 @@ impl BatchRequest for BatchedAppend {
         let params = params![
             tenants => TEXT_ARRAY, session_ids => TEXT_ARRAY, owners => TEXT_ARRAY, call_ids => TEXT_ARRAY,
             entry_ends => INT4_ARRAY, ids => TEXT_ARRAY, bodies => BYTEA_ARRAY, tokens => INT4_ARRAY,
+            kinds => TEXT_ARRAY, sent_ats => TIMESTAMPTZ_ARRAY,
         ];
         Ok(pool
             .run_query(SQL, params, StatementKind::Append)
@@ -131,28 +149,32 @@ fn decode_appended(row: &Row) -> Result<Option<Appended>> {
 }
 
 impl Store {
-    /// `likely_cursor` is where the session probably is, which can save Postgres some work.
+    /// The appends of a client to one session are stored in the order of their first polls.
+    /// `get_likely_cursor` says where the session probably is, which can save Postgres some work.
     pub(crate) async fn append_entries(
         &self,
         request: &Arc<AppendRequest>,
-        likely_cursor: Option<Cursor>,
+        get_likely_cursor: impl FnOnce() -> Option<Cursor>,
     ) -> Result<Appended> {
+        let target = WriteTarget::Session(request.session.key.clone());
+        let permit = &self.acquire_permit(target, request.get_statement_kind()).await?;
         self.ensure_schema().await?;
         let started_at = Instant::now();
         let mut batched = Ok(None);
         if request.is_batchable() {
             // Concurrent appends are cheaper in a batch.
-            if let Some(cursor) = likely_cursor.filter(|cursor| cursor.position().epoch > 0)
+            if let Some(cursor) = get_likely_cursor().filter(|cursor| cursor.position().epoch > 0)
                 && request.entries.ids.len() == 1
                 && self.append_batcher.is_idle()
                 && let Ok(_slot) = self.single_append_slot.try_acquire()
             {
-                batched = self.append_at_known_cursor(request, &cursor).await;
+                batched = self.append_at_known_cursor(permit, request, &cursor).await;
             }
             if matches!(batched, Ok(None)) {
+                let sent_at = *self.server_time.lock();
                 batched = self
                     .append_batcher
-                    .submit_request(BatchedAppend(request.clone()))
+                    .submit_request(BatchedAppend(request.clone(), sent_at))
                     .await
                     .map_err(Error::from)
                     .flatten();
@@ -162,13 +184,13 @@ impl Store {
             Ok(Some(appended)) => return Ok(appended),
             // The cause of a rejected batch may lie in another session.
             Ok(None) | Err(Error::Database(_) | Error::Invalid(_) | Error::OwnerMismatch(_)) => {
-                Box::pin(self.append_separately(request, None)).await
+                Box::pin(self.append_separately(permit, request, None)).await
             }
             Err(error) => Err(error),
         };
         match first_attempt {
             Err(Error::OutcomeUnknown(cause)) => {
-                Box::pin(self.retry_append(request, started_at, cause)).await
+                Box::pin(self.retry_append(permit, request, started_at, cause)).await
             }
             result => result,
         }
@@ -177,6 +199,7 @@ impl Store {
     /// `None` if the session is not at `known_cursor`.
     async fn append_at_known_cursor(
         &self,
+        permit: &Permit<'_>,
         request: &AppendRequest,
         known_cursor: &Cursor,
     ) -> Result<Option<Appended>> {
@@ -188,23 +211,17 @@ impl Store {
             format!("{shared_text} select row(cursor, owner) from updated")
         });
         let sql = Sql {
-            text: "select agemem.append_at_known_cursor($1, $2, $3, $4, $5, $6, $7, $8)",
+            text: "select agemem.append_at_known_cursor($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)",
             prepared_text: Some(&PREPARED_TEXT),
         };
         let AppendRequest { session, entries, .. } = request;
         let digest = Sha256::digest(&entries.bodies[0]);
         let params = params![
-            &*session.key.tenant => TEXT, &*session.key.id => TEXT, session.owner.as_deref() => TEXT,
-            known_cursor.as_str() => TEXT, entries.ids[0] => TEXT, &entries.bodies[0][..] => BYTEA, entries.tokens[0] => INT4,
+            &*session.key.id => TEXT, known_cursor.as_str() => TEXT, entries.ids[0] => TEXT, &entries.bodies[0][..] => BYTEA, entries.tokens[0] => INT4,
             &digest[..] => BYTEA,
         ];
         let rows = self
-            .run_write(
-                WriteTarget::Session(session.key.clone()),
-                StatementKind::Append,
-                sql,
-                params,
-            )
+            .run_scoped(&session.scope, Some(permit), StatementKind::Append, sql, params)
             .await?;
         let Some(mut record) = rows.first().map(|row| row.get::<_, Record>(0)) else {
             return Ok(None);
@@ -221,12 +238,13 @@ impl Store {
     /// The entry ids make a second attempt safe, and the fence stops a first one that arrives late.
     async fn retry_append(
         &self,
+        permit: &Permit<'_>,
         request: &AppendRequest,
         started_at: Instant,
         cause: String,
     ) -> Result<Appended> {
         let params = params![request.call_id => TEXT];
-        let fence = self.run_idempotent("select agemem.fence_append($1)", params);
+        let fence = self.run_unscoped("select agemem.fence_append($1)", params);
         let is_fenced = match started_at.elapsed() < self.pool.statement_timeout {
             true => fence.await.is_ok(),
             false => matches!(tokio::time::timeout(RETRY_TIMEOUT, fence).await, Ok(Ok(_))),
@@ -236,7 +254,7 @@ impl Store {
             return Err(Error::OutcomeUnknown(cause));
         }
         let retried = started_at.elapsed().as_secs_f64() + RETRY_MARGIN_SECONDS;
-        match self.append_separately(request, Some(retried)).await {
+        match self.append_separately(permit, request, Some(retried)).await {
             Err(error @ (Error::Conflict { .. } | Error::IdReused(_) | Error::Invalid(_))) => {
                 Err(error)
             }
@@ -246,23 +264,22 @@ impl Store {
 
     async fn append_separately(
         &self,
+        permit: &Permit<'_>,
         request: &AppendRequest,
         retried: Option<f64>,
     ) -> Result<Appended> {
-        const SQL: &str = "select agemem.append_entries($1, $2, $3, $4, $5, $6, $7, $8, false, $9, $10, $11, $12, $13, $14)";
+        const SQL: &str = "select agemem.append_entries($1, $5, $6, $7, $8, $2, $9, $10, false, $11, $12, $13, $14, $15, $16, $3, $4)";
         let AppendRequest { session, entries, expected, row, call_id } = request;
         let bodies: Vec<&[u8]> = entries.bodies.iter().map(|body| &body[..]).collect();
         let has_new_ids = !entries.has_caller_ids && retried.is_none();
-        let is_bulk = bodies.len() > MAX_REGULAR_ENTRIES || entries.byte_count > MAX_REGULAR_BYTES;
-        let kind = if is_bulk { StatementKind::Bulk } else { StatementKind::Append };
         let params = params![
-            &*session.key.tenant => TEXT, &*session.key.id => TEXT, entries.ids => TEXT_ARRAY, bodies => BYTEA_ARRAY,
-            entries.tokens => INT4_ARRAY, session.owner.as_deref() => TEXT, call_id => TEXT, has_new_ids => BOOL,
+            &*session.key.id => TEXT, entries.ids => TEXT_ARRAY, bodies => BYTEA_ARRAY,
+            entries.tokens => INT4_ARRAY, call_id => TEXT, has_new_ids => BOOL,
             expected.as_ref().map(Cursor::as_str) => TEXT, retried => FLOAT8, entries.pinned => BOOL_ARRAY,
             row.as_deref() => BYTEA, session.parent.as_deref() => TEXT, entries.times => TIMESTAMPTZ_ARRAY,
         ];
-        let rows =
-            self.run_write(WriteTarget::Session(session.key.clone()), kind, SQL, params).await?;
+        let kind = request.get_statement_kind();
+        let rows = self.run_scoped(&session.scope, Some(permit), kind, SQL.into(), params).await?;
         decode_appended(&rows[0])?
             .ok_or_else(|| Error::Internal("an append returned no cursor".into()))
     }

@@ -24,6 +24,16 @@ impl From<QueryFailure> for Error {
     }
 }
 
+/// The server's time in Unix microseconds, if it refused a write that was sent before an erasure.
+pub(super) fn parse_fence_time(error: &PostgresError) -> Option<u64> {
+    match error {
+        PostgresError::Rejected(error) if error.code().code() == "AG008" => {
+            error.detail()?.parse().ok()
+        }
+        _ => None,
+    }
+}
+
 fn convert_rejection(error: &DbError) -> Error {
     let (message, detail) = (error.message().to_owned(), error.detail().unwrap_or_default());
     match error.code().code() {

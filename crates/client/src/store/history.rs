@@ -50,7 +50,7 @@ impl BatchRequest for HeadRequest {
             (
                 &*session.key.tenant,
                 &*session.key.id,
-                session.owner.as_deref(),
+                session.scope.owner.as_deref(),
                 known_cursor.as_ref().map(Cursor::as_str),
             )
         })
@@ -188,11 +188,15 @@ impl Store {
         skip_count: usize,
     ) -> Result<(Head, Vec<EntryBody>)> {
         let params = params![
-            &*session.key.tenant => TEXT, &*session.key.id => TEXT, session.owner.as_deref() => TEXT, at.map(Cursor::as_str) => TEXT,
+            &*session.key.id => TEXT, at.map(Cursor::as_str) => TEXT,
             to_bigint(entry_count.min(MAX_ENTRIES_PER_READ)) => INT8, to_bigint(skip_count) => INT8,
         ];
         let rows = self
-            .run_idempotent("select * from agemem.read_tail($1, $2, $3, $4, $5, $6)", params)
+            .run_read(
+                &session.scope,
+                "select * from agemem.read_tail($1, $5, $2, $6, $7, $8)",
+                params,
+            )
             .await?;
         let head = Head { cursor: rows[0].get::<_, &str>(0).parse()?, owner: rows[0].get(1) };
         Ok((
@@ -210,11 +214,15 @@ impl Store {
         selection: EntrySelection,
     ) -> Result<Vec<SelectedEntry>> {
         let params = params![
-            &*session.key.tenant => TEXT, &*session.key.id => TEXT, session.owner.as_deref() => TEXT, at.as_str() => TEXT, seqs => INT8_ARRAY,
+            &*session.key.id => TEXT, at.as_str() => TEXT, seqs => INT8_ARRAY,
             selection != EntrySelection::TokenCounts => BOOL, selection == EntrySelection::BodiesWithPinned => BOOL,
         ];
         let rows = self
-            .run_idempotent("select agemem.read_entries($1, $2, $3, $4, $5, $6, $7)", params)
+            .run_read(
+                &session.scope,
+                "select agemem.read_entries($1, $5, $2, $6, $7, $8, $9)",
+                params,
+            )
             .await?;
         let decode_row = |row: &Row| {
             let mut record: Record = row.get(0);
@@ -235,13 +243,14 @@ impl Store {
         base: Option<&Cursor>,
     ) -> Result<Page> {
         let params = params![
-            &*session.key.tenant => TEXT, &*session.key.id => TEXT, session.owner.as_deref() => TEXT,
+            &*session.key.id => TEXT,
             range.at.as_ref().map(Cursor::as_str) => TEXT, to_bigint(range.after) => INT8, range.before.map(to_bigint) => INT8,
             to_bigint(range.limit.min(MAX_ENTRIES_PER_READ)) => INT8, base.map(Cursor::as_str) => TEXT,
         ];
         let rows = self
-            .run_idempotent(
-                "select * from agemem.read_page($1, $2, $3, $4, $5, $6, $7, $8)",
+            .run_read(
+                &session.scope,
+                "select * from agemem.read_page($1, $5, $2, $6, $7, $8, $9, $10)",
                 params,
             )
             .await?;

@@ -1,4 +1,7 @@
 //! Postgres: every SQL statement, as a typed method of [`Store`].
+//!
+//! A statement on users' data runs with a [`Scope`], which is its first parameters: `$1` is the
+//! tenant, `$2` the owner, `$3` the kind, and `$4` the `sent_at` of `sql/functions/scope.sql`.
 
 /// Builds the parameters of a statement from `value => SQL_TYPE` pairs.
 macro_rules! params {
@@ -18,19 +21,28 @@ mod schema;
 mod sessions;
 
 use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use agemem_postgres::{Batcher, Params, Pool, PoolStatus, Sql, StatementKind, WriteLimiter};
+use agemem_postgres::{
+    Batcher, Params, Pool, PoolStatus, Sql, StatementKind, TargetPermit, WriteLimiter,
+};
+use parking_lot::Mutex;
 use tokio::sync::{OnceCell, Semaphore};
 use tokio_postgres::Row;
+use tokio_postgres::types::{ToSql, Type};
 
 pub(crate) use append::{AppendRequest, Appended};
 pub(crate) use history::{EntrySelection, HeadChange};
 pub(crate) use memories::{RankingSizes, WrittenMemory};
 pub use schema::SCHEMA_VERSION;
+pub(crate) use schema::SchemaStatus;
 pub(crate) use sessions::RetentionPosition;
 
-use crate::model::ScopedId;
-use crate::{Config, Result};
+use crate::model::{Scope, ScopedId};
+use crate::{Config, Error, Result};
+
+/// A write of more bytes gets the timeout of a bulk statement.
+const MAX_REGULAR_BYTES: usize = 8 << 20;
 
 /// What a write locks.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -46,6 +58,8 @@ enum WriteTarget {
 pub(crate) struct Store {
     pool: Arc<Pool>,
     schema_ready: OnceCell<()>,
+    /// A time in the past on the server's clock. An older one only costs a repeated write.
+    server_time: Mutex<SystemTime>,
     write_limiter: WriteLimiter<WriteTarget>,
     head_batcher: Batcher<history::HeadRequest>,
     append_batcher: Batcher<append::BatchedAppend>,
@@ -61,6 +75,7 @@ impl Store {
             Arc::new(Pool::new(&config.database_url, config.pool_size, config.statement_timeout)?);
         Ok(Self {
             schema_ready: OnceCell::new(),
+            server_time: Mutex::new(UNIX_EPOCH),
             write_limiter: WriteLimiter::new(pool.clone()),
             head_batcher: Batcher::new(pool.clone()),
             append_batcher: Batcher::new(pool.clone()),
@@ -70,18 +85,38 @@ impl Store {
         })
     }
 
-    /// Creates or migrates the schema, once. Each caller connects by itself, so that during an
-    /// outage none waits for the timeouts of the others.
+    /// Creates the schema, or upgrades it if running clients tolerate that, once.
     pub(crate) async fn ensure_schema(&self) -> Result<()> {
-        if !self.has_connected() {
-            let (mut guard, limit) =
-                (Box::pin(self.pool.checkout_connection()).await?, self.pool.statement_timeout);
-            if !Box::pin(schema::is_current(guard.get_connection(), limit)).await? {
-                let migration = Box::pin(schema::migrate_schema(guard.get_connection(), limit));
-                self.schema_ready.get_or_try_init(|| migration).await?;
+        match self.has_connected() {
+            true => Ok(()),
+            false => {
+                Box::pin(self.upgrade_schema(|status| match status {
+                    SchemaStatus::RequiresLockout(_) => Err(Error::Database(format!(
+                        "the schema has {status}: stop those, and run `agemem migrate`"
+                    ))),
+                    _ => Ok(()),
+                }))
+                .await
             }
-            let _ = self.schema_ready.set(());
         }
+    }
+
+    pub(crate) async fn migrate_schema(&self) -> Result<()> {
+        self.upgrade_schema(|_| Ok(())).await
+    }
+
+    /// Each caller connects by itself, so that during an outage none waits for the timeouts of the
+    /// others.
+    async fn upgrade_schema(&self, check_status: fn(SchemaStatus) -> Result<()>) -> Result<()> {
+        let (mut guard, limit) =
+            (self.pool.checkout_connection().await?, self.pool.statement_timeout);
+        let status = schema::read_status(guard.get_connection(), limit).await?;
+        if status != SchemaStatus::Current {
+            check_status(status)?;
+            let migration = schema::migrate_schema(guard.get_connection(), limit);
+            self.schema_ready.get_or_try_init(|| migration).await?;
+        }
+        let _ = self.schema_ready.set(());
         Ok(())
     }
 
@@ -94,24 +129,83 @@ impl Store {
         self.pool.get_status()
     }
 
-    async fn run_idempotent(&self, sql: impl Into<Sql>, params: &Params<'_>) -> Result<Vec<Row>> {
+    /// Runs an idempotent statement of maintenance or diagnostics, which no scope applies to.
+    async fn run_unscoped(&self, sql: impl Into<Sql>, params: &Params<'_>) -> Result<Vec<Row>> {
         self.ensure_schema().await?;
         Ok(self.pool.run_query(sql, params, StatementKind::Idempotent).await?)
+    }
+
+    /// Runs an idempotent statement that waits for no lock.
+    async fn run_read(
+        &self,
+        scope: &Scope,
+        sql: impl Into<Sql>,
+        params: &Params<'_>,
+    ) -> Result<Vec<Row>> {
+        self.run_scoped(scope, None, StatementKind::Idempotent, sql.into(), params).await
     }
 
     /// Runs a statement that may wait for locks on `target`.
     async fn run_write(
         &self,
+        scope: &Scope,
         target: WriteTarget,
         kind: StatementKind,
         sql: impl Into<Sql>,
         params: &Params<'_>,
     ) -> Result<Vec<Row>> {
-        let slot_count = if matches!(target, WriteTarget::Tenant(_)) { 4 } else { 1 };
-        let permit = self.write_limiter.acquire_permit(target, slot_count, kind).await?;
-        self.ensure_schema().await?;
-        Ok(permit.run_query(sql, params, kind).await?)
+        let permit = self.acquire_permit(target, kind).await?;
+        self.run_scoped(scope, Some(&permit), kind, sql.into(), params).await
     }
+
+    async fn acquire_permit(
+        &self,
+        target: WriteTarget,
+        kind: StatementKind,
+    ) -> Result<TargetPermit<'_, WriteTarget>> {
+        let slot_count = if matches!(target, WriteTarget::Tenant(_)) { 4 } else { 1 };
+        Ok(self.write_limiter.acquire_permit(target, slot_count, kind).await?)
+    }
+
+    /// A write that was sent before an erasure of its target is sent again. So only one whose caller
+    /// is gone stays refused.
+    async fn run_scoped(
+        &self,
+        scope: &Scope,
+        permit: Option<&TargetPermit<'_, WriteTarget>>,
+        kind: StatementKind,
+        sql: Sql,
+        other_params: &Params<'_>,
+    ) -> Result<Vec<Row>> {
+        debug_assert!(sql.text.contains("$1,") && sql.text.contains("$2"), "it omits the scope");
+        self.ensure_schema().await?;
+        let (tenant, owner, data_kind) = (&*scope.tenant, scope.owner.as_deref(), &*scope.kind);
+        loop {
+            let sent_at = *self.server_time.lock();
+            let scope_params: [(&(dyn ToSql + Sync), _); _] = [
+                (&tenant, Type::TEXT),
+                (&owner, Type::TEXT),
+                (&data_kind, Type::TEXT),
+                (&sent_at, Type::TIMESTAMPTZ),
+            ];
+            let params = [&scope_params, other_params].concat();
+            let result = match permit {
+                Some(permit) => permit.run_query(sql, &params, kind).await,
+                None => self.pool.run_query(sql, &params, kind).await,
+            };
+            match result.as_ref().err().and_then(error::parse_fence_time) {
+                Some(microseconds) => {
+                    *self.server_time.lock() = UNIX_EPOCH + Duration::from_micros(microseconds)
+                }
+                None => return Ok(result?),
+            }
+        }
+    }
+}
+
+/// `kind`, unless the statement carries so many bytes that its duration grows with them.
+fn choose_statement_kind(kind: StatementKind, byte_count: usize) -> StatementKind {
+    if byte_count > MAX_REGULAR_BYTES { StatementKind::Bulk } else { kind }
 }
 
 /// A count as a `bigint`, with room for Postgres to subtract from it.

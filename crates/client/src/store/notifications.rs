@@ -30,8 +30,7 @@ impl Store {
         let mut connection = self.pool.open_connection().await?;
         connection.run_script("listen agemem", self.pool.statement_timeout).await?;
         let test_payload = format!("test {}", generate_id());
-        self.run_idempotent("select pg_notify('agemem', $1)", params![test_payload => TEXT])
-            .await?;
+        self.run_unscoped("select pg_notify('agemem', $1)", params![test_payload => TEXT]).await?;
         let receive_test = async {
             while connection.receive_notification().await? != test_payload {}
             Some(())
@@ -47,6 +46,6 @@ impl Store {
     pub(crate) async fn register_followed_sessions(&self, keys: &[ScopedId]) -> Result<Vec<i32>> {
         let (tenants, ids) = split_columns(keys);
         let params = params![tenants => TEXT_ARRAY, ids => TEXT_ARRAY];
-        Ok(self.run_idempotent("select agemem.follow_sessions($1, $2)", params).await?[0].get(0))
+        Ok(self.run_unscoped("select agemem.follow_sessions($1, $2)", params).await?[0].get(0))
     }
 }

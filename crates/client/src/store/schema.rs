@@ -1,4 +1,4 @@
-//! Creating and migrating the schema. A released migration never changes; a new one follows it.
+//! Creating and migrating the schema. The result of a released migration never changes.
 //! The functions are installed again whenever their text changes.
 
 use std::fmt::Write;
@@ -9,13 +9,22 @@ use crate::{Error, Result, VERSION_NUMBER, format_version};
 use agemem_postgres::BULK_TIMEOUT_FACTOR;
 use agemem_postgres::Connection;
 
-const MIGRATIONS: [(i32, &str); 2] = [
-    (1, include_str!("../../sql/migrations/0001_tables.sql")),
-    (4, include_str!("../../sql/migrations/0004_owners_activity_purges.sql")),
+/// Each with its version, and whether it raises `min_client_version`.
+const MIGRATIONS: [(i32, bool, &str); 3] = [
+    (1, false, include_str!("../../sql/migrations/0001_tables.sql")),
+    (4, true, include_str!("../../sql/migrations/0004_owners_activity_purges.sql")),
+    (5, true, include_str!("../../sql/migrations/0005_kinds_erasure_fences.sql")),
 ];
+
+/// `create or replace` would keep a function whose parameters have changed. Without `cascade`, an
+/// application's view on a function makes this fail, and is not dropped.
+const DROP_FUNCTIONS: &str = "do $$ declare signatures text := (select string_agg(oid::regprocedure::text, ', ') \
+    from pg_proc where pronamespace = 'agemem'::regnamespace); \
+    begin if signatures is not null then execute 'drop routine ' || signatures; end if; end $$;";
 
 const FUNCTIONS: &str = concat!(
     include_str!("../../sql/functions/common.sql"),
+    include_str!("../../sql/functions/scope.sql"),
     include_str!("../../sql/functions/validation.sql"),
     include_str!("../../sql/functions/maintenance.sql"),
     include_str!("../../sql/functions/append.sql"),
@@ -74,15 +83,39 @@ async fn read_state(connection: &mut Connection, limit: Duration) -> Result<Sche
     }
 }
 
-pub(super) async fn is_current(connection: &mut Connection, limit: Duration) -> Result<bool> {
-    let state = read_state(connection, limit).await?;
-    Ok(state.version >= SCHEMA_VERSION && state.has_current_functions)
+/// What this client must do before it uses the schema.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum SchemaStatus {
+    #[error("current")]
+    Current,
+    #[error("not created yet")]
+    Missing,
+    #[error("outdated, with an upgrade that running clients tolerate")]
+    Outdated,
+    #[error("version {0}, whose migration to version {SCHEMA_VERSION} locks out older clients")]
+    RequiresLockout(i32),
+}
+
+pub(super) async fn read_status(
+    connection: &mut Connection,
+    limit: Duration,
+) -> Result<SchemaStatus> {
+    let SchemaState { version, has_current_functions } = read_state(connection, limit).await?;
+    Ok(match version {
+        0 => SchemaStatus::Missing,
+        _ if MIGRATIONS.iter().any(|(next, locks_out, _)| *next > version && *locks_out) => {
+            SchemaStatus::RequiresLockout(version)
+        }
+        SCHEMA_VERSION.. if has_current_functions => SchemaStatus::Current,
+        _ => SchemaStatus::Outdated,
+    })
 }
 
 /// Applies the missing migrations and the functions in one transaction. Clients that start at the
 /// same time take turns.
 pub(super) async fn migrate_schema(connection: &mut Connection, limit: Duration) -> Result<()> {
     const BEGIN: &str = "begin isolation level read committed; set local statement_timeout = 0; \
+        set local standard_conforming_strings = on; \
         select pg_advisory_xact_lock(hashtext('agemem.migrations'))";
     let bulk_limit = limit * BULK_TIMEOUT_FACTOR;
     // If the transaction is left open, closing the connection rolls it back.
@@ -103,14 +136,14 @@ fn build_script(state: &SchemaState) -> String {
         then create schema agemem; end if; end $$; \
         create table agemem.migrations (version integer primary key, applied_at timestamptz not null default now());";
     let mut script = String::from(if state.version == 0 { CREATE } else { "" });
-    for (version, sql) in MIGRATIONS.iter().filter(|(version, _)| *version > state.version) {
+    for (version, _, sql) in MIGRATIONS.iter().filter(|(version, ..)| *version > state.version) {
         let _ = write!(script, "{sql}; insert into agemem.migrations values ({version});");
     }
     if !state.has_current_functions {
         let hash = &*FUNCTIONS_HASH;
         let _ = write!(
             script,
-            "{FUNCTIONS}; update agemem.schema_info set functions_version = {VERSION_NUMBER}, functions_hash = '{hash}';"
+            "{DROP_FUNCTIONS}{FUNCTIONS}; update agemem.schema_info set functions_version = {VERSION_NUMBER}, functions_hash = '{hash}';"
         );
     }
     script + "commit"

@@ -1,15 +1,14 @@
 //! Rewriting, erasing and listing sessions, and their rows.
 
-use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
-use tokio_postgres::types::{ToSql, Type};
 
 use super::purges::decode_purges;
-use super::{Params, Sql, Store, WriteTarget, to_bigint};
+use super::{Params, Store, WriteTarget, choose_statement_kind, to_bigint};
 use crate::model::{
-    EntryBatch, Head, Purge, PurgeKind, Row, SessionFilter, SessionInfo, SessionOrder, SessionRef,
+    EntryBatch, Head, Purge, PurgeKind, Row, Scope, SessionFilter, SessionInfo, SessionOrder,
+    SessionRef,
 };
 use crate::{Cursor, Error, Result};
 use agemem_postgres::StatementKind::{self, Bulk, Rewrite, Write};
@@ -26,7 +25,7 @@ fn decode_cursor(row: &tokio_postgres::Row) -> Result<Cursor> {
 }
 
 impl Store {
-    /// Runs a statement whose first three parameters are the session's tenant, id and owner.
+    /// Runs a statement whose first parameter after the scope is the session's id.
     async fn write_session(
         &self,
         session: &SessionRef,
@@ -34,12 +33,10 @@ impl Store {
         sql: &'static str,
         other_params: &Params<'_>,
     ) -> Result<Vec<tokio_postgres::Row>> {
-        let (tenant, id, owner) =
-            (&*session.key.tenant, &*session.key.id, session.owner.as_deref());
-        let session_params: [(&(dyn ToSql + Sync), _); _] =
-            [(&tenant, Type::TEXT), (&id, Type::TEXT), (&owner, Type::TEXT)];
-        let params = [&session_params, other_params].concat();
-        self.run_write(WriteTarget::Session(session.key.clone()), kind, sql, &params).await
+        let id = &*session.key.id;
+        let params = [params![id => TEXT], other_params].concat();
+        let target = WriteTarget::Session(session.key.clone());
+        self.run_write(&session.scope, target, kind, sql, &params).await
     }
 
     /// The new cursor and the removed entry, unless the history is empty.
@@ -50,7 +47,12 @@ impl Store {
     ) -> Result<Option<(Cursor, Bytes)>> {
         let params = params![expected.map(Cursor::as_str) => TEXT];
         let rows = self
-            .write_session(session, Write, "select * from agemem.pop($1, $2, $3, $4)", params)
+            .write_session(
+                session,
+                Write,
+                "select * from agemem.pop($1, $5, $2, $6, $3, $4)",
+                params,
+            )
             .await?;
         rows.first()
             .map(|row| Ok((decode_cursor(row)?, Bytes::copy_from_slice(row.get(1)))))
@@ -60,7 +62,7 @@ impl Store {
     /// The new cursor, unless the session does not exist.
     pub(crate) async fn clear_history(&self, session: &SessionRef) -> Result<Option<Cursor>> {
         let rows = self
-            .write_session(session, Rewrite, "select * from agemem.clear($1, $2, $3)", &[])
+            .write_session(session, Rewrite, "select * from agemem.clear($1, $5, $2, $3, $4)", &[])
             .await?;
         rows.first().map(decode_cursor).transpose()
     }
@@ -72,7 +74,8 @@ impl Store {
         expected: Option<&Cursor>,
         entries: &EntryBatch,
     ) -> Result<Cursor> {
-        const SQL: &str = "select agemem.truncate($1, $2, $4, $3, $5, $6, $7, $8, $9, true)";
+        const SQL: &str =
+            "select agemem.truncate($1, $5, $6, $2, $7, $8, $9, $10, $11, true, $3, $4)";
         let bodies: Vec<&[u8]> = entries.bodies.iter().map(|body| &body[..]).collect();
         let params = params![
             at.as_str() => TEXT, expected.map(Cursor::as_str) => TEXT, entries.ids => TEXT_ARRAY, bodies => BYTEA_ARRAY,
@@ -87,17 +90,23 @@ impl Store {
         upto: &Cursor,
         entries: &EntryBatch,
     ) -> Result<Cursor> {
-        const SQL: &str = "select * from agemem.replace($1, $2, $4, $5, $6, $7, $3, $8, $9, true)";
+        const SQL: &str =
+            "select * from agemem.replace($1, $5, $6, $7, $8, $9, $2, $10, $11, true, $3, $4)";
         let bodies: Vec<&[u8]> = entries.bodies.iter().map(|body| &body[..]).collect();
-        let (tenant, id) = (&*session.key.tenant, &*session.key.id);
         let params = params![
-            tenant => TEXT, id => TEXT, session.owner.as_deref() => TEXT, upto.as_str() => TEXT, entries.ids => TEXT_ARRAY,
+            &*session.key.id => TEXT, upto.as_str() => TEXT, entries.ids => TEXT_ARRAY,
             bodies => BYTEA_ARRAY, entries.tokens => INT4_ARRAY, entries.pinned => BOOL_ARRAY, session.parent.as_deref() => TEXT,
         ];
         // It locks the session only at its end, so this client's appends must not queue behind it.
         decode_cursor(
             &self
-                .run_write(WriteTarget::Rewrite(session.key.clone()), Rewrite, SQL, params)
+                .run_write(
+                    &session.scope,
+                    WriteTarget::Rewrite(session.key.clone()),
+                    Rewrite,
+                    SQL,
+                    params,
+                )
                 .await?[0],
         )
     }
@@ -109,11 +118,11 @@ impl Store {
         at: Option<&Cursor>,
     ) -> Result<Cursor> {
         let params = params![
-            &*session.key.tenant => TEXT, &*session.key.id => TEXT, new_id => TEXT, at.map(Cursor::as_str) => TEXT, session.owner.as_deref() => TEXT,
+            &*session.key.id => TEXT, new_id => TEXT, at.map(Cursor::as_str) => TEXT,
         ];
         let target = WriteTarget::Rewrite(session.key.clone());
-        const SQL: &str = "select agemem.fork($1, $2, $3, $4, $5)";
-        decode_cursor(&self.run_write(target, Rewrite, SQL, params).await?[0])
+        const SQL: &str = "select agemem.fork($1, $5, $6, $7, $2, $3, $4)";
+        decode_cursor(&self.run_write(&session.scope, target, Rewrite, SQL, params).await?[0])
     }
 
     pub(crate) async fn set_session_owner(
@@ -121,7 +130,7 @@ impl Store {
         session: &SessionRef,
         new_owner: &str,
     ) -> Result<Vec<Purge>> {
-        const SQL: &str = "select * from agemem.set_owner($1, $2, $4, $3)";
+        const SQL: &str = "select * from agemem.set_owner($1, $5, $6, $2, $4)";
         let rows = self.write_session(session, Write, SQL, params![new_owner => TEXT]).await?;
         Ok(decode_purges(&session.key.tenant, &rows))
     }
@@ -131,54 +140,50 @@ impl Store {
             .write_session(
                 session,
                 Rewrite,
-                "select * from agemem.erase_sessions($1, array[$2], $3)",
+                "select * from agemem.erase_sessions($1, array[$5], $2)",
                 &[],
             )
             .await?;
         Ok(decode_purges(&session.key.tenant, &rows))
     }
 
-    /// Erases the sessions and memories of an owner, or else of the whole tenant.
-    pub(crate) async fn erase_all(
-        &self,
-        tenant: &Arc<str>,
-        owner: Option<&str>,
-    ) -> Result<Vec<Purge>> {
-        let (target, params) =
-            (WriteTarget::Tenant(tenant.clone()), params![&**tenant => TEXT, owner => TEXT]);
-        Ok(decode_purges(
-            tenant,
-            &self.run_write(target, Bulk, "select * from agemem.erase_all($1, $2)", params).await?,
-        ))
+    /// Erases the sessions and memories of a scope, of every kind.
+    pub(crate) async fn erase_all(&self, scope: &Scope) -> Result<Vec<Purge>> {
+        let (target, sql) =
+            (WriteTarget::Tenant(scope.tenant.clone()), "select * from agemem.erase_all($1, $2)");
+        Ok(decode_purges(&scope.tenant, &self.run_write(scope, target, Bulk, sql, &[]).await?))
     }
 
     /// The server's time, `idle_time` ago.
     pub(crate) async fn get_cutoff_time(&self, idle_time: Duration) -> Result<SystemTime> {
         // A longer time would leave the range of `timestamptz`.
         let params = params![idle_time.as_secs_f64().min(1e10) => FLOAT8];
-        Ok(self.run_idempotent("select now() - make_interval(secs => $1)", params).await?[0].get(0))
+        Ok(self.run_unscoped("select now() - make_interval(secs => $1)", params).await?[0].get(0))
     }
 
     /// Erases one batch of idle sessions. There is no next position after the last batch.
     pub(crate) async fn erase_idle_sessions(
         &self,
-        tenant: &Arc<str>,
+        scope: &Scope,
         cutoff: SystemTime,
         position: RetentionPosition,
     ) -> Result<(Vec<Purge>, Option<RetentionPosition>)> {
-        const SQL: &str = "select * from agemem.erase_idle_sessions($1, $2, $3, $4, $5)";
-        let params = params![&**tenant => TEXT, cutoff => TIMESTAMPTZ, RETENTION_BATCH_SIZE => INT4, position.0 => INT8, position.1 => INT8];
-        let mut rows =
-            self.run_write(WriteTarget::Tenant(tenant.clone()), Bulk, SQL, params).await?;
+        const SQL: &str = "select * from agemem.erase_idle_sessions($1, $5, $6, $7, $8, $2)";
+        let params = params![cutoff => TIMESTAMPTZ, RETENTION_BATCH_SIZE => INT4, position.0 => INT8, position.1 => INT8];
+        let mut rows = self
+            .run_write(scope, WriteTarget::Tenant(scope.tenant.clone()), Bulk, SQL, params)
+            .await?;
         let next_position = rows.pop().and_then(|row| {
             Some(RetentionPosition(row.get::<_, &str>(1).parse().ok()?, row.get(2)))
         });
-        Ok((decode_purges(tenant, &rows), next_position))
+        Ok((decode_purges(&scope.tenant, &rows), next_position))
     }
 
     pub(crate) async fn read_row(&self, session: &SessionRef) -> Result<Option<(Row, Head)>> {
-        let params = params![&*session.key.tenant => TEXT, &*session.key.id => TEXT, session.owner.as_deref() => TEXT];
-        let rows = self.run_idempotent("select * from agemem.read_row($1, $2, $3)", params).await?;
+        let params = params![&*session.key.id => TEXT];
+        let rows = self
+            .run_read(&session.scope, "select * from agemem.read_row($1, $5, $2)", params)
+            .await?;
         let Some(row) = rows.first() else { return Ok(None) };
         let (version, head) = decode_row_version(row)?;
         Ok(Some((Row { version, json: Bytes::copy_from_slice(row.get(3)) }, head)))
@@ -191,9 +196,13 @@ impl Store {
         json: &[u8],
         expected_version: Option<u64>,
     ) -> Result<(u64, Head)> {
-        const SQL: &str = "select * from agemem.set_row($1, $2, $4, $5, $3, $6, true)";
+        const SQL: &str = "select * from agemem.set_row($1, $5, $6, $7, $2, $8, true, $3, $4)";
         let params = params![json => BYTEA, expected_version.map(to_bigint) => INT8, session.parent.as_deref() => TEXT];
-        decode_row_version(&self.write_session(session, Write, SQL, params).await?[0])
+        decode_row_version(
+            &self
+                .write_session(session, choose_statement_kind(Write, json.len()), SQL, params)
+                .await?[0],
+        )
     }
 
     /// Gives a restored session the row, times and pin counts of the archived one, in a new epoch.
@@ -203,13 +212,15 @@ impl Store {
         session: &SessionRef,
         info: &SessionInfo,
     ) -> Result<Option<Purge>> {
-        const SQL: &str = "select agemem.finish_restore($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)";
+        const SQL: &str =
+            "select agemem.finish_restore($1, $5, $2, $6, $7, $8, $9, $10, $11, $12, $13, $3, $4)";
         let pin_counts = info.cursor.get_pin_counts();
         let params = params![
             session.parent.as_deref() => TEXT, info.row.as_ref().map(|row| &row.json[..]) => BYTEA, i32::try_from(pin_counts.summary).unwrap_or(i32::MAX) => INT4,
             to_bigint(pin_counts.rewritten) => INT8, info.created_at => TIMESTAMPTZ, info.appended_at => TIMESTAMPTZ, info.updated_at => TIMESTAMPTZ,
+            info.cursor.position().epoch == 0 && info.row.is_none() => BOOL,
         ];
-        let rows = self.write_session(session, Write, SQL, params).await?;
+        let rows = self.write_session(session, Rewrite, SQL, params).await?;
         let cursor = rows[0].get::<_, Option<&str>>(0).map(str::parse::<Cursor>).transpose()?;
         Ok(cursor.map(|cursor| Purge {
             kind: PurgeKind::Session,
@@ -218,17 +229,15 @@ impl Store {
         }))
     }
 
-    /// `with_children` lists sessions whatever their parent.
+    /// `is_exhaustive` lists sessions whatever their parent and kind.
     pub(crate) async fn list_sessions(
         &self,
-        tenant: &str,
+        scope: &Scope,
         filter: &SessionFilter,
-        with_children: bool,
+        is_exhaustive: bool,
     ) -> Result<Vec<SessionInfo>> {
-        const SQL: Sql = Sql::with_custom_plan(
-            "select id, owner, seq, updated_at, created_at, appended_at, row_version, row_json, parent, cursor \
-            from agemem.list_sessions($1, $2, $3, $4, $5, $6, $7, $8, $9)",
-        );
+        const SQL: &str = "select id, owner, seq, updated_at, created_at, appended_at, row_version, row_json, parent, cursor, \
+            nullif(kind, '') from agemem.list_sessions($1, $2, $5, case when not $6 then $3 end, $7, $8, $9, $10, $11)";
         let is_recent = filter.order == SessionOrder::Recent;
         let (after_time, after_id) = match filter.after.as_deref() {
             Some(page_token) if is_recent => {
@@ -237,7 +246,7 @@ impl Store {
             after_id => (None, after_id),
         };
         let params = params![
-            tenant => TEXT, filter.owner => TEXT, filter.parent => TEXT, with_children => BOOL, filter.prefix => TEXT,
+            filter.parent => TEXT, is_exhaustive => BOOL, filter.prefix => TEXT,
             is_recent => BOOL, after_time => TIMESTAMPTZ, after_id => TEXT, to_bigint(filter.limit) => INT8,
         ];
         let decode_info = |row: &tokio_postgres::Row| {
@@ -259,13 +268,15 @@ impl Store {
                 row: row.get::<_, Option<&[u8]>>(7).map(to_row),
                 parent: row.get(8),
                 cursor: row.get::<_, &str>(9).parse()?,
+                kind: row.get(10),
             })
         };
-        self.run_idempotent(SQL, params).await?.iter().map(decode_info).collect()
+        self.run_read(scope, SQL, params).await?.iter().map(decode_info).collect()
     }
 
-    pub(crate) async fn list_tenants(&self) -> Result<Vec<String>> {
-        let rows = self.run_idempotent("select * from agemem.list_tenants()", &[]).await?;
+    pub(crate) async fn list_tenants(&self, scope: &Scope) -> Result<Vec<String>> {
+        scope.check_spans_owners("list_tenants")?;
+        let rows = self.run_unscoped("select * from agemem.list_tenants()", &[]).await?;
         Ok(rows.iter().map(|row| row.get(0)).collect())
     }
 }

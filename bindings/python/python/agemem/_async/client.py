@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from typing_extensions import Self, Unpack
 
-from .._arguments import Freshness, MemoryFields, NewMemory
-from .._base import BaseClient, encode_optional, list_ids, list_memory_fields, list_new_memories
+from .._arguments import OMITTED, Freshness, MemoryFields, NewMemory
+from .._base import BaseClient, encode_fields, encode_optional, list_ids, list_new_memories
 from .._results import (
     ArchiveCounts,
     Erased,
@@ -34,19 +34,21 @@ class AsyncClient(BaseClient):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def session(
-        self, id: str, *, owner: str | None = None, parent: str | None = None
-    ) -> AsyncSession:
+    def session(self, id: str, *, owner: str = OMITTED, parent: str | None = None) -> AsyncSession:
         """A handle to a session, which its first write creates.
 
-        With `owner`, that write records the owner, and every call raises OwnerMismatchError if the
-        session has another. With `parent`, it creates a child, which is erased with that session.
+        That write records the scope's owner. With `parent`, it creates a child, which is erased
+        with that session.
         """
         return AsyncSession(self, id, owner, parent)
 
     async def ready(self) -> None:
-        """Connects now rather than on first use, and creates or migrates the schema."""
+        """Connects now rather than on first use, and creates the schema if there is none."""
         await run_call(self._handle, "ready")
+
+    async def migrate_schema(self) -> None:
+        """Does what `agemem migrate` does, which may lock out the clients of earlier releases."""
+        await run_call(self._handle, "migrate_schema")
 
     async def close(self) -> None:
         """Finishes pending cache writes. Connections close when the client is collected."""
@@ -59,7 +61,8 @@ class AsyncClient(BaseClient):
     async def sessions(
         self,
         *,
-        owner: str | None = None,
+        owner: str = OMITTED,
+        kind: str = OMITTED,
         order: Literal["id", "recent"] = "id",
         after: str | None = None,
         limit: int = 100,
@@ -71,31 +74,41 @@ class AsyncClient(BaseClient):
         `after` is the `page_token` of the previous page's last session, and `prefix` the start of
         the ids. It lists the children of `parent`, or else the sessions without one.
         """
-        return await run_call(self._handle, "sessions", owner, after, limit, order, parent, prefix)
+        return await run_call(
+            self._handle,
+            "sessions",
+            owner=owner,
+            kind=kind,
+            order=order,
+            after=after,
+            limit=limit,
+            parent=parent,
+            prefix=prefix,
+        )
 
     async def list_tenants(self) -> list[str]:
         """The tenants that have a session or a memory."""
         return await run_call(self._handle, "list_tenants")
 
     async def erase_owner(self, owner: str) -> Erased:
-        """Removes an owner's sessions and memories from every tier."""
-        return await run_call(self._handle, "erase_owner", owner)
+        """Removes an owner's sessions, memories and `get_or_load` values from every tier."""
+        return await run_call(self._handle, "erase_owner", owner=owner)
 
     async def erase_tenant(self, tenant: str) -> Erased:
         """Removes a tenant's sessions, memories and `get_or_load` values from every tier."""
-        return await run_call(self._handle, "erase_tenant", tenant)
+        return await run_call(self._handle, "erase_tenant", tenant=tenant)
 
     async def erase_idle_sessions(self, idle_seconds: float) -> int:
-        """Erases this tenant's sessions that have not changed for so long, and returns how many."""
-        return await run_call(self._handle, "erase_idle_sessions", idle_seconds)
+        """Erases this scope's sessions that have not changed for so long, and returns how many."""
+        return await run_call(self._handle, "erase_idle_sessions", idle_seconds=idle_seconds)
 
     async def export_owner(self, owner: str, path: str | os.PathLike[str]) -> ArchiveCounts:
         """Writes an owner's sessions and memories to a file, with ids, times and rows."""
-        return await run_call(self._handle, "export_owner", owner, os.fspath(path))
+        return await run_call(self._handle, "export_owner", owner=owner, path=os.fspath(path))
 
     async def import_archive(self, path: str | os.PathLike[str]) -> ArchiveCounts:
         """Restores a file of `export_owner` into this tenant, and returns what it added."""
-        return await run_call(self._handle, "import_archive", os.fspath(path))
+        return await run_call(self._handle, "import_archive", path=os.fspath(path))
 
     async def remember(
         self,
@@ -105,38 +118,54 @@ class AsyncClient(BaseClient):
         age_days: float = 0,
         **fields: Unpack[MemoryFields],
     ) -> Memory:
-        """Stores a memory, in place of any with this id that has the same owner or none."""
-        values = list_memory_fields(content, fields)
-        return await run_call(self._handle, "remember", id, age_days, *values)
+        """Stores a memory, in place of any with this id."""
+        return await run_call(
+            self._handle,
+            "remember",
+            content=content,
+            id=id,
+            age_days=age_days,
+            **encode_fields(fields),
+        )
 
     async def remember_many(
         self,
         memories: Iterable[NewMemory],
         *,
         forget: Iterable[str] = (),
-        owner: str | None = None,
+        owner: str = OMITTED,
     ) -> list[Memory]:
         """In one transaction, removes the memories `forget` and then stores `memories`.
 
-        Each has at most 10,000 elements. `owner` is that of the memories that name none, and
-        OwnerMismatchError is raised if a memory to remove has another.
+        Each has at most 10,000 elements.
         """
-        values = list_new_memories(memories)
-        return await run_call(self._handle, "remember_many", values, list_ids(forget), owner)
+        return await run_call(
+            self._handle,
+            "remember_many",
+            memories=list_new_memories(memories),
+            forget=list_ids(forget),
+            owner=owner,
+        )
 
-    async def recall(self, id: str, *, level: Freshness = "strict") -> Memory | None:
+    async def recall(
+        self, id: str, *, owner: str = OMITTED, level: Freshness = "strict"
+    ) -> Memory | None:
         """One memory. It counts as an access."""
-        return await run_call(self._handle, "recall", id, level)
+        return await run_call(self._handle, "recall", id=id, owner=owner, level=level)
 
     async def recall_many(
-        self, ids: Iterable[str], *, level: Freshness = "strict"
+        self, ids: Iterable[str], *, owner: str = OMITTED, level: Freshness = "strict"
     ) -> list[Memory | None]:
         """Up to 10,000 memories, in the order of `ids`."""
-        return await run_call(self._handle, "recall_many", list_ids(ids), level)
+        return await run_call(
+            self._handle, "recall_many", ids=list_ids(ids), owner=owner, level=level
+        )
 
-    async def renew_memories(self, ids: Iterable[str]) -> list[Memory | None]:
+    async def renew_memories(
+        self, ids: Iterable[str], *, owner: str = OMITTED
+    ) -> list[Memory | None]:
         """As a strict `recall_many`, and restarts the `expires_in` of each memory that has one."""
-        return await run_call(self._handle, "renew_memories", list_ids(ids))
+        return await run_call(self._handle, "renew_memories", ids=list_ids(ids), owner=owner)
 
     async def update(
         self,
@@ -146,18 +175,29 @@ class AsyncClient(BaseClient):
         expected_version: int | None = None,
         **fields: Unpack[MemoryFields],
     ) -> Memory:
-        """Changes what is given; `owner` transfers the memory. Its age and access count stay."""
-        values = list_memory_fields(content, fields)
-        return await run_call(self._handle, "update", id, expected_version, *values)
+        """Changes what is given. Its age and access count stay."""
+        return await run_call(
+            self._handle,
+            "update",
+            id=id,
+            content=content,
+            expected_version=expected_version,
+            **encode_fields(fields),
+        )
 
-    async def forget(self, id: str) -> bool:
+    async def set_memory_owner(self, id: str, owner: str) -> Memory:
+        """Assigns or transfers a memory. It is refused in an owner's scope."""
+        return await run_call(self._handle, "set_memory_owner", id=id, owner=owner)
+
+    async def forget(self, id: str, *, owner: str = OMITTED) -> bool:
         """Removes a memory from both stores, and returns whether it existed."""
-        return await run_call(self._handle, "forget", id)
+        return await run_call(self._handle, "forget", id=id, owner=owner)
 
     async def memories(
         self,
         *,
-        owner: str | None = None,
+        owner: str = OMITTED,
+        kind: str = OMITTED,
         type: MemoryType | None = None,
         metadata: Mapping[str, Any] | None = None,
         prefix: str | None = None,
@@ -171,14 +211,26 @@ class AsyncClient(BaseClient):
         A memory's id must start with `prefix`, and its metadata contain `metadata`, where a value
         may be a comparison such as `{"$gte": 3}`. It counts no access.
         """
-        filters = (owner, type, encode_optional(metadata), prefix)
-        return await run_call(self._handle, "memories", *filters, after, limit, offset, order)
+        return await run_call(
+            self._handle,
+            "memories",
+            owner=owner,
+            kind=kind,
+            type=type,
+            metadata=encode_optional(metadata),
+            prefix=prefix,
+            after=after,
+            limit=limit,
+            offset=offset,
+            order=order,
+        )
 
     async def list_memory_prefixes(
         self,
         delimiter: str,
         *,
-        owner: str | None = None,
+        owner: str = OMITTED,
+        kind: str = OMITTED,
         prefix: str | None = None,
         after: str | None = None,
         limit: int = 100,
@@ -187,14 +239,23 @@ class AsyncClient(BaseClient):
 
         Each is `prefix` and what follows it up to and with the first `delimiter`.
         """
-        filters = (owner, prefix, after, limit)
-        return await run_call(self._handle, "list_memory_prefixes", delimiter, *filters)
+        return await run_call(
+            self._handle,
+            "list_memory_prefixes",
+            delimiter=delimiter,
+            owner=owner,
+            kind=kind,
+            prefix=prefix,
+            after=after,
+            limit=limit,
+        )
 
     async def search_memories(
         self,
         query: str,
         *,
-        owner: str | None = None,
+        owner: str = OMITTED,
+        kind: str = OMITTED,
         type: MemoryType | None = None,
         metadata: Mapping[str, Any] | None = None,
         prefix: str | None = None,
@@ -206,8 +267,18 @@ class AsyncClient(BaseClient):
         They rank by text relevance, and then by importance, use and decay. Operators and
         punctuation in `query` are text. The filters are those of `memories`.
         """
-        filters = (owner, type, encode_optional(metadata), prefix)
-        return await run_call(self._handle, "search_memories", query, *filters, None, limit, offset)
+        return await run_call(
+            self._handle,
+            "search_memories",
+            query=query,
+            owner=owner,
+            kind=kind,
+            type=type,
+            metadata=encode_optional(metadata),
+            prefix=prefix,
+            limit=limit,
+            offset=offset,
+        )
 
     async def consolidate(
         self,
@@ -217,17 +288,28 @@ class AsyncClient(BaseClient):
         id: str | None = None,
         **fields: Unpack[MemoryFields],
     ) -> Memory:
-        """Replaces several memories with one, atomically. It keeps their owner and `sensitive`."""
-        values = list_memory_fields(content, fields)
-        return await run_call(self._handle, "consolidate", list_ids(ids), id, None, *values)
+        """Replaces several memories with one, atomically. It keeps their owner and `sensitive`.
 
-    async def archive(self, threshold: float = 0.1) -> int:
+        By default it expires with the first of them. If only some expire, give `expires_in`.
+        """
+        return await run_call(
+            self._handle,
+            "consolidate",
+            ids=list_ids(ids),
+            content=content,
+            id=id,
+            **encode_fields(fields),
+        )
+
+    async def archive(
+        self, threshold: float = 0.1, *, owner: str = OMITTED, kind: str = OMITTED
+    ) -> int:
         """Moves memories whose retention is below `threshold` to the archival type."""
-        return await run_call(self._handle, "archive", threshold)
+        return await run_call(self._handle, "archive", threshold=threshold, owner=owner, kind=kind)
 
     async def warm(self, max_bytes: int = 64 << 20) -> int:
         """Caches the most valuable memories that fit, and returns how many it added."""
-        return await run_call(self._handle, "warm", max_bytes)
+        return await run_call(self._handle, "warm", max_bytes=max_bytes)
 
     async def calculate_ttl(
         self,
@@ -239,19 +321,35 @@ class AsyncClient(BaseClient):
         half_life_days: float = 7,
     ) -> int:
         """The TTL in seconds of such a memory, by the module's settings or else the defaults."""
-        attributes = (type, importance, accesses, age_days, half_life_days)
-        return await run_call(self._handle, "calculate_ttl", *attributes)
+        return await run_call(
+            self._handle,
+            "calculate_ttl",
+            importance=importance,
+            type=type,
+            accesses=accesses,
+            age_days=age_days,
+            half_life_days=half_life_days,
+        )
 
     async def extend_ttl(
         self,
         id: str,
         *,
+        owner: str = OMITTED,
         accesses: int | None = None,
         importance: float | None = None,
         type: MemoryType | None = None,
     ) -> TtlExtension | None:
         """Extends the TTL of a memory's cached copy as an access does. None if it is not cached."""
-        return await run_call(self._handle, "extend_ttl", id, type, importance, accesses)
+        return await run_call(
+            self._handle,
+            "extend_ttl",
+            id=id,
+            owner=owner,
+            accesses=accesses,
+            importance=importance,
+            type=type,
+        )
 
     async def get_or_load(
         self,
@@ -259,6 +357,7 @@ class AsyncClient(BaseClient):
         loader: Loader,
         *,
         ttl: float,
+        owner: str = OMITTED,
         stale: float = 0,
         absent_ttl: float = 30,
         jitter: float = 0,
@@ -270,10 +369,20 @@ class AsyncClient(BaseClient):
         One caller in all processes loads, and after `load_timeout` another takes over. For `stale`
         past its TTL, data is served while it is refreshed in the background.
         """
-        policy = (ttl, stale, absent_ttl, jitter, public, load_timeout)
-        cached, ticket = await run_call(self._handle, "begin_load", key, *policy)
+        cached, ticket = await run_call(
+            self._handle,
+            "begin_load",
+            key=key,
+            owner=owner,
+            ttl=ttl,
+            stale=stale,
+            absent_ttl=absent_ttl,
+            jitter=jitter,
+            public=public,
+            load_timeout=load_timeout,
+        )
         return cached if ticket is None else await run_loader(cached, ticket, loader)
 
-    async def invalidate(self, key: str, *, soft: bool = False) -> bool:
+    async def invalidate(self, key: str, *, owner: str = OMITTED, soft: bool = False) -> bool:
         """Drops or marks stale what `get_or_load` cached. Returns whether Redis confirmed it."""
-        return await run_call(self._handle, "invalidate", key, soft)
+        return await run_call(self._handle, "invalidate", key=key, owner=owner, soft=soft)

@@ -1,7 +1,6 @@
 """A handle to one session."""
 
 import os
-import sys
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
@@ -26,8 +25,13 @@ class AsyncSession(BaseSession):
         `Entry`. With `expected`, it raises ConflictError unless the session is at that cursor.
         `row` is stored as the session row in the same transaction.
         """
-        encoded = encode_entries(entries)
-        return await run_call(self._handle, "append", encoded, expected, encode_optional(row))
+        return await run_call(
+            self._handle,
+            "append",
+            entries=encode_entries(entries),
+            expected=expected,
+            row=encode_optional(row),
+        )
 
     async def cursor(self) -> Cursor:
         """The current cursor. A session that does not exist is at seq 0."""
@@ -35,7 +39,7 @@ class AsyncSession(BaseSession):
 
     async def tail(self, limit: int | None = 50, *, level: Level = "strict") -> Tail:
         """Exactly the last `limit` entries, or all for None."""
-        return await run_call(self._handle, "tail", limit, level)
+        return await run_call(self._handle, "tail", limit=limit, level=level)
 
     async def window(
         self,
@@ -45,7 +49,9 @@ class AsyncSession(BaseSession):
         level: Level = "strict",
     ) -> Window:
         """Valid model input within a budget: the pinned entries and the newest that fit."""
-        return await run_call(self._handle, "window", max_entries, max_tokens, level)
+        return await run_call(
+            self._handle, "window", max_entries=max_entries, max_tokens=max_tokens, level=level
+        )
 
     async def items(
         self,
@@ -56,7 +62,14 @@ class AsyncSession(BaseSession):
         level: Level = "strict",
     ) -> list[Any]:
         """The last `limit` entries, or else a window, or else all, decoded."""
-        return await run_call(self._handle, "items", limit, max_entries, max_tokens, level)
+        return await run_call(
+            self._handle,
+            "items",
+            limit=limit,
+            max_entries=max_entries,
+            max_tokens=max_tokens,
+            level=level,
+        )
 
     async def page(
         self,
@@ -73,8 +86,9 @@ class AsyncSession(BaseSession):
         the last `limit` before that seq, or else of the history. A page ends with the entry that
         reaches 8 MiB. Pass its cursor as `at` to read further pages of the same history.
         """
-        before = sys.maxsize if from_end and before is None else before
-        return await run_call(self._handle, "page", after, limit, at, before)
+        return await run_call(
+            self._handle, "page", after=after, limit=limit, at=at, before=before, from_end=from_end
+        )
 
     async def follow(self, after: str | None = None) -> AsyncIterator[StoredEntry]:
         """Yields each entry after the cursor `after` once and in order, as it is appended.
@@ -82,13 +96,13 @@ class AsyncSession(BaseSession):
         Without `after`, it starts at the cursor when the iteration does. It raises
         HistoryGoneError if the history is rewritten or erased.
         """
-        follower = await run_call(self._handle, "follow", after)
+        follower = await run_call(self._handle, "follow", after=after)
         while True:
             yield await run_call(follower, "receive_entry")
 
     async def pop(self, *, expected: str | None = None) -> bytes | None:
         """Removes the newest entry and returns it. `expected` is as in `append`."""
-        return await run_call(self._handle, "pop", expected)
+        return await run_call(self._handle, "pop", expected=expected)
 
     async def clear(self) -> None:
         """Removes every entry. The session row stays."""
@@ -98,23 +112,28 @@ class AsyncSession(BaseSession):
         self, at: str, entries: Iterable[Any] = (), *, expected: str | None = None
     ) -> Cursor:
         """Removes the entries after the cursor `at`, and appends `entries`, in one transaction."""
-        return await run_call(self._handle, "truncate", at, encode_entries(entries), expected)
+        return await run_call(
+            self._handle, "truncate", at=at, entries=encode_entries(entries), expected=expected
+        )
 
     async def replace(self, upto: str, entries: Iterable[Any]) -> Cursor:
         """Puts entries in place of the history up to a cursor. Later entries stay."""
-        return await run_call(self._handle, "replace", upto, encode_entries(entries))
+        return await run_call(self._handle, "replace", upto=upto, entries=encode_entries(entries))
 
     async def fork(self, new_id: str, *, at: str | None = None) -> Self:
         """Creates a session with this one's owner, row, and history at the cursor `at` or now.
 
         It raises ConflictError if `new_id` exists.
         """
-        await run_call(self._handle, "fork", new_id, at)
-        return type(self)(self._client, new_id, self.owner)
+        await run_call(self._handle, "fork", new_id=new_id, at=at)
+        return type(self)(self._client, new_id, self._given_owner)
 
     async def set_owner(self, owner: str) -> Self:
-        """Transfers the session and its children, and returns a handle for the new owner."""
-        await run_call(self._handle, "set_owner", owner)
+        """Assigns or transfers the session and its children, and returns a handle for `owner`.
+
+        It is refused for a child, and in an owner's scope.
+        """
+        await run_call(self._handle, "set_owner", owner=owner)
         return type(self)(self._client, self.id, owner, self.parent)
 
     async def erase(self) -> bool:
@@ -123,20 +142,24 @@ class AsyncSession(BaseSession):
 
     async def import_file(self, path: str | os.PathLike[str]) -> int:
         """Adds the lines of a JSON Lines file that the session lacks, and returns how many."""
-        return await run_call(self._handle, "import_file", os.fspath(path))
+        return await run_call(self._handle, "import_file", path=os.fspath(path))
 
     async def projection(self, type: str, *, level: Level = "strict") -> bytes | None:
         """The cached projection, if it was built from the history at `level`."""
-        return await run_call(self._handle, "projection", type, level)
+        return await run_call(self._handle, "projection", type=type, level=level)
 
     async def set_projection(self, type: str, cursor: str, payload: bytes) -> bool:
         """Caches what was derived from the history at `cursor`. Returns whether it is served."""
-        return await run_call(self._handle, "set_projection", type, cursor, payload)
+        return await run_call(
+            self._handle, "set_projection", type=type, cursor=cursor, payload=payload
+        )
 
     async def row(self, *, level: Freshness = "strict") -> Row | None:
         """The session's own JSON document."""
-        return await run_call(self._handle, "row", level)
+        return await run_call(self._handle, "row", level=level)
 
     async def set_row(self, json: Any, *, expected_version: int | None = None) -> int:
         """Stores the session row, and returns its version. An `expected_version` of 0 is no row."""
-        return await run_call(self._handle, "set_row", encode_json(json), expected_version)
+        return await run_call(
+            self._handle, "set_row", json=encode_json(json), expected_version=expected_version
+        )

@@ -18,7 +18,7 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import _Transcript, _TranscriptRef
 
-from .. import AsyncClient, Client, InvalidError, OwnerMismatchError
+from .. import OMITTED, AsyncClient, Client, InvalidError
 from . import _transcripts
 from ._blocking import resolve_result
 from ._compaction import collect_histories
@@ -30,6 +30,7 @@ from ._log import (
     StoredWrite,
     ThreadIndex,
 )
+from ._runs import find_guard, find_owner, get_configurable, get_runtime, start_guard
 from ._thread_log import ThreadLog
 from ._values import Codec, Node, TranscriptNode
 
@@ -45,38 +46,48 @@ class Operations:
 
     client: Client | AsyncClient
     serde: SerializerProtocol
-    owner: str | None
     owner_key: str
 
-    def get_owner(self, config: RunnableConfig | None) -> str | None:
-        run_owner = _get_configurable(config).get(self.owner_key)
-        if run_owner is None:
-            return self.owner
-        if self.owner not in (None, str(run_owner)):
-            raise OwnerMismatchError(f"{self.owner_key}={run_owner!r} is not the saver's owner")
-        return str(run_owner)
+    def _narrow_client(self, config: RunnableConfig | None) -> Client | AsyncClient:
+        owner = find_owner(config, self.owner_key)
+        return self.client if owner is OMITTED else self.client.with_owner(owner)
 
     def open_log(self, thread_id: object, config: RunnableConfig | None = None) -> ThreadLog:
         if thread_id is None:
             raise InvalidError("thread_id is required")
-        session = self.client.session(f"{SESSION_PREFIX}{thread_id}", owner=self.get_owner(config))
+        session = self._narrow_client(config).session(f"{SESSION_PREFIX}{thread_id}")
         return ThreadLog(session, self.serde)
 
-    def _resolve_config(self, config: RunnableConfig) -> tuple[ThreadLog, Any, str]:
+    def _resolve_config(
+        self, config: RunnableConfig, is_write: bool = False
+    ) -> tuple[ThreadLog, Any, str]:
         """The log, the thread id and the namespace."""
-        configurable = _get_configurable(config)
+        configurable = get_configurable(config)
         thread_id, namespace = configurable.get("thread_id"), configurable.get("checkpoint_ns")
-        return self.open_log(thread_id, config), thread_id, namespace or ""
+        log = self.open_log(thread_id, config)
+        requires_owner = self.owner_key != "agemem_owner" and (is_write or get_runtime(config))
+        if requires_owner and log.session.owner is None:
+            raise InvalidError(f"the run must have {self.owner_key} in configurable or context")
+        return log, thread_id, namespace or ""
+
+    def _get_thread_config(
+        self, config: RunnableConfig | None, thread_id: object
+    ) -> dict[str, Any]:
+        """What every returned config has. With the owner, a run can resume from it."""
+        owner = get_configurable(config).get(self.owner_key, find_owner(config, self.owner_key))
+        return {"thread_id": thread_id} | ({} if owner is OMITTED else {self.owner_key: owner})
 
     async def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         log, thread_id, namespace = self._resolve_config(config)
 
         def find_tuple(index: ThreadIndex) -> _Found | None:
             checkpoint = _find_target(index, namespace, config)
+            if guard := start_guard(config, thread_id):
+                guard.epoch, guard.checkpoint_id = index.cursor.epoch, checkpoint and checkpoint.id
             return checkpoint and (checkpoint, index.list_writes(namespace, checkpoint.id))
 
         found, codec = await log.query_index(find_tuple)
-        result = found and _decode_tuple(codec, thread_id, *found)
+        result = found and _decode_tuple(codec, self._get_thread_config(config, thread_id), *found)
         log.update_cache_size()
         return result
 
@@ -87,7 +98,7 @@ class Operations:
         before: RunnableConfig | None,
         limit: int | None,
     ) -> AsyncIterator[CheckpointTuple]:
-        configurable = _get_configurable(config)
+        configurable = get_configurable(config)
         namespace = configurable.get("checkpoint_ns")
         checkpoint_id = _get_checkpoint_id(config)
         before_id = _get_checkpoint_id(before)
@@ -113,7 +124,9 @@ class Operations:
                     metadata = self.serde.loads_typed(checkpoint.metadata)
                     if any(metadata.get(name) != value for name, value in filter.items()):
                         continue
-                result = _decode_tuple(codec, thread_id, checkpoint, writes)
+                result = _decode_tuple(
+                    codec, self._get_thread_config(config, thread_id), checkpoint, writes
+                )
                 log.update_cache_size()
                 yield result
                 result_count += 1
@@ -127,7 +140,8 @@ class Operations:
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        log, thread_id, namespace = self._resolve_config(config)
+        log, thread_id, namespace = self._resolve_config(config, is_write=True)
+        guard = find_guard(config, thread_id)
         index, parent_id = await log.get_index(), _get_checkpoint_id(config)
         codec, values = log.create_codec(index), checkpoint["channel_values"]
         # The values are encoded before any wait, because the graph may mutate them afterwards.
@@ -169,8 +183,12 @@ class Operations:
                 key = (namespace, record.id)
                 writer.add_writes(key, writer.index.list_writes(*key))
 
-        await log.append_records(add_records, is_batchable=not transcript_writes)
-        return _create_config(thread_id, namespace, checkpoint["id"])
+        await log.append_records(add_records, guard, is_batchable=not transcript_writes)
+        if guard and not namespace:
+            guard.checkpoint_id = record.id
+        return _create_config(
+            self._get_thread_config(config, thread_id), namespace, checkpoint["id"]
+        )
 
     async def put_writes(
         self,
@@ -179,7 +197,7 @@ class Operations:
         task_id: str,
         task_path: str,
     ) -> None:
-        log, _, namespace = self._resolve_config(config)
+        log, thread_id, namespace = self._resolve_config(config, is_write=True)
         checkpoint_id = _get_checkpoint_id(config)
         if checkpoint_id is None:
             raise InvalidError("put_writes requires a checkpoint_id in config")
@@ -194,7 +212,9 @@ class Operations:
                 and not index.has_delta_channels
             )
             await log.append_records(
-                lambda writer: writer.add_writes(key, encoded), is_deferred=expects_checkpoint
+                lambda writer: writer.add_writes(key, encoded),
+                find_guard(config, thread_id),
+                is_deferred=expects_checkpoint,
             )
 
     async def get_transcript(self, config: RunnableConfig, ref: _TranscriptRef) -> _Transcript:
@@ -267,12 +287,12 @@ class Operations:
 
     async def _iterate_thread_ids(self, config: RunnableConfig | None) -> AsyncIterator[Any]:
         """The thread of `config`, or without one every thread of the owner."""
-        if (thread_id := _get_configurable(config).get("thread_id")) is not None:
+        if (thread_id := get_configurable(config).get("thread_id")) is not None:
             yield thread_id
             return
-        owner, after = self.get_owner(config), None
+        client, after = self._narrow_client(config), None
         while page := await resolve_result(
-            self.client.sessions(owner=owner, prefix=SESSION_PREFIX, after=after, limit=_PAGE_SIZE)
+            client.sessions(prefix=SESSION_PREFIX, after=after, limit=_PAGE_SIZE)
         ):
             for info in page:
                 yield info.id.removeprefix(SESSION_PREFIX)
@@ -310,7 +330,7 @@ def encode_writes(
 
 
 def _decode_tuple(
-    codec: Codec, thread_id: object, stored: StoredCheckpoint, writes: list[StoredWrite]
+    codec: Codec, thread: dict[str, Any], stored: StoredCheckpoint, writes: list[StoredWrite]
 ) -> CheckpointTuple:
     checkpoint = {
         **codec.serde.loads_typed(stored.body),
@@ -319,10 +339,10 @@ def _decode_tuple(
         "channel_values": {name: codec.decode_node(node) for name, node in stored.values.items()},
     }
     return CheckpointTuple(
-        _create_config(thread_id, stored.namespace, stored.id),
+        _create_config(thread, stored.namespace, stored.id),
         cast(Checkpoint, checkpoint),
         codec.serde.loads_typed(stored.metadata),
-        _create_config(thread_id, stored.namespace, stored.parent_id) if stored.parent_id else None,
+        _create_config(thread, stored.namespace, stored.parent_id) if stored.parent_id else None,
         [(write.task_id, write.channel, codec.decode_node(write.value)) for write in writes],
     )
 
@@ -344,22 +364,17 @@ def _find_version(
 
 def _is_background_call(config: RunnableConfig) -> bool:
     """Whether a run continues during this call. `update_state`, for example, waits for it."""
-    configurable = _get_configurable(config)
+    configurable = get_configurable(config)
     return "__pregel_runtime" in configurable and configurable.get("__pregel_durability") != "exit"
 
 
-def _get_configurable(config: RunnableConfig | None) -> Mapping[str, Any]:
-    return (config or {}).get("configurable") or {}
-
-
 def _get_checkpoint_id(config: RunnableConfig | None) -> str | None:
-    checkpoint_id = _get_configurable(config).get("checkpoint_id")
+    checkpoint_id = get_configurable(config).get("checkpoint_id")
     return str(checkpoint_id) if checkpoint_id else None
 
 
-def _create_config(thread_id: object, namespace: str, checkpoint_id: str) -> RunnableConfig:
-    ids = {"thread_id": thread_id, "checkpoint_ns": namespace, "checkpoint_id": checkpoint_id}
-    return {"configurable": ids}
+def _create_config(thread: dict[str, Any], namespace: str, checkpoint_id: str) -> RunnableConfig:
+    return {"configurable": thread | {"checkpoint_ns": namespace, "checkpoint_id": checkpoint_id}}
 
 
 def _check_sequence(parameter: str, ids: Sequence[str]) -> Sequence[str]:

@@ -19,6 +19,7 @@ from ._log import (
     get_segment_offset,
     parse_record,
 )
+from ._runs import RunGuard
 from ._values import Codec
 from ._write_queue import AsyncWriteQueue, BlockingWriteQueue, PendingAppend, WriteQueue
 
@@ -75,6 +76,7 @@ class ThreadLog:
     async def append_records(
         self,
         add_records: Callable[[RecordWriter], None],
+        guard: RunGuard | None = None,
         *,
         is_batchable: bool = True,
         is_deferred: bool = False,
@@ -92,7 +94,7 @@ class ThreadLog:
             if queue is None:
                 queue = AsyncWriteQueue() if is_async else BlockingWriteQueue()
                 index.write_queues[queue_key] = queue
-        own = PendingAppend(add_records, is_batchable)
+        own = PendingAppend(add_records, guard, is_batchable)
         await queue.submit_append(own, is_deferred, self._commit_with_compaction)
 
     async def _commit_with_compaction(self, batch: list[PendingAppend]) -> None:
@@ -126,11 +128,13 @@ class ThreadLog:
                 with index.lock:
                     expected, writer = index.cursor, RecordWriter(index)
                     for pending in batch:
+                        if pending.guard:
+                            pending.guard.check_index(index)
                         pending.add_records(writer)
             except PartialIndexError:
                 index, is_current = await self.read_index(is_complete=True), True
                 continue
-            except (ValueError, TranscriptConflictError):
+            except (ValueError, TranscriptConflictError, HistoryGoneError):
                 if is_current:
                     raise
                 index, is_current = await self.read_index(), True
@@ -141,6 +145,8 @@ class ThreadLog:
             except ConflictError:
                 index, is_current = await self.read_index(), True
                 continue
+            for guard in filter(None, (pending.guard for pending in batch)):
+                guard.epoch = cursor.epoch
             with index.lock:
                 # Otherwise a concurrent read has applied these records.
                 if index.cursor == expected:

@@ -6,7 +6,9 @@ import threading
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from .. import HistoryGoneError
 from ._log import RecordWriter
+from ._runs import RunGuard
 
 # How long a task's writes wait for the checkpoint that usually follows them.
 _COMMIT_DELAY_SECONDS = 0.005
@@ -17,6 +19,7 @@ _LOCK_TIMEOUT_SECONDS = 1.0
 @dataclass(slots=True, eq=False)
 class PendingAppend:
     add_records: Callable[[RecordWriter], None]
+    guard: RunGuard | None
     is_batchable: bool
     is_committed: bool = False
     notify_waiter: Callable[[], None] | None = None
@@ -53,7 +56,7 @@ class WriteQueue(abc.ABC):
             ]
             try:
                 await commit_batch(batch)
-            except (TypeError, ValueError):
+            except (TypeError, ValueError, HistoryGoneError):
                 if len(batch) == 1:
                     raise
                 # The invalid record may be that of another call.

@@ -18,7 +18,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import _Transcript, _TranscriptRef
 from typing_extensions import Self
 
-from .. import AsyncClient, BaseClient, Client, Session, split_options
+from .. import OMITTED, AsyncClient, BaseClient, Client, Session, split_options
 from ._blocking import iterate_blocking, run_blocking
 from ._import import import_thread
 from ._operations import Operations
@@ -28,20 +28,22 @@ class AgememSaver(BaseCheckpointSaver[str]):
     """A saver for blocking and asyncio graphs that stores each element of a list once.
 
     Each thread is the session `langgraph/<thread_id>` in the tenant of `client`. Its owner is
-    `owner`, or the value of `owner_key` in a run's `configurable`. A saver holds no data.
+    `owner`, or the value of `owner_key` in a run's `configurable` or `context`. With an
+    `owner_key` of your own, a run that names no owner is refused. A saver holds no data.
     """
 
     def __init__(
         self,
         client: BaseClient,
         *,
-        owner: str | None = None,
+        owner: str = OMITTED,
         owner_key: str = "agemem_owner",
         serde: SerializerProtocol | None = None,
     ) -> None:
         super().__init__(serde=serde)
+        client = client.with_owner(owner).with_kind("langgraph")
         self.client = Client.from_client(client)
-        self.owner = owner
+        self.owner = client.owner
         self.owner_key = owner_key
         self._async_client = AsyncClient.from_client(client)
 
@@ -60,15 +62,15 @@ class AgememSaver(BaseCheckpointSaver[str]):
     # LangGraph replaces `serde` on a shallow copy of the saver, so these are built for each call.
     @property
     def _blocking(self) -> Operations:
-        return Operations(self.client, self.serde, self.owner, self.owner_key)
+        return Operations(self.client, self.serde, self.owner_key)
 
     @property
     def _async(self) -> Operations:
-        return Operations(self._async_client, self.serde, self.owner, self.owner_key)
+        return Operations(self._async_client, self.serde, self.owner_key)
 
     def get_session(self, thread_id: str) -> Session:
         """The agemem session of a thread, for example for `set_owner`."""
-        return self.client.session(self._blocking.open_log(thread_id).session.id, owner=self.owner)
+        return self.client.session(self._blocking.open_log(thread_id).session.id)
 
     def get_next_version(self, current: str | int | float | None, channel: None) -> str:
         """A version that sorts with those of LangGraph's own savers."""

@@ -30,12 +30,12 @@ from langgraph.store.base import (
 from typing_extensions import Self
 
 from .. import (
+    OMITTED,
     AsyncClient,
     BaseClient,
     Client,
     Memory,
     NewMemory,
-    OwnerMismatchError,
     split_options,
 )
 
@@ -130,7 +130,7 @@ class AgememStore(BaseStore):
         self,
         client: BaseClient,
         *,
-        owner: str | Callable[[Namespace], str | None] | None = None,
+        owner: str | Callable[[Namespace], str | None] = OMITTED,
         fields: Sequence[str] | None = None,
         ttl: TTLConfig | None = None,
     ) -> None:
@@ -142,10 +142,10 @@ class AgememStore(BaseStore):
         """
         if isinstance(fields, str):
             raise TypeError("fields must be a list of paths, not a string")
+        client = client.with_owner(OMITTED if callable(owner) else owner).with_kind("langgraph")
         self._client = Client.from_client(client)
         self._async_client = AsyncClient.from_client(client)
         self._get_owner = owner if callable(owner) else None
-        self._owner = None if callable(owner) else owner
         self._fields = fields
         self.ttl_config = ttl
 
@@ -193,19 +193,15 @@ class AgememStore(BaseStore):
             method_name = "renew_memories" if refresh_ttl else "recall_many"
             memories = yield methodcaller(method_name, ids.values())
             for index, memory in zip(ids, memories, strict=True):
-                results[index] = memory and self._convert_to_item(memory)
+                results[index] = memory and _create_item(Item, memory)
         if puts:
             stored = [self._build_memory(id, op) for id, op in puts.items() if op.value is not None]
             deleted_ids = [id for id, op in puts.items() if op.value is None]
-            yield methodcaller("remember_many", stored, forget=deleted_ids, owner=self._owner)
-
-    def _convert_to_item(self, memory: Memory) -> Item:
-        if self._owner is not None and memory.owner not in (None, self._owner):
-            raise OwnerMismatchError(f"id={memory.id!r} does not belong to owner={self._owner!r}")
-        return _create_item(Item, memory)
+            yield methodcaller("remember_many", stored, forget=deleted_ids)
 
     def _build_memory(self, id: str, op: PutOp) -> NewMemory:
         value = dict(op.value or {})
+        owner = self._get_owner(op.namespace) if self._get_owner else None
         paths = self._fields if op.index is None else op.index or ()
         texts = (
             _extract_texts(value)
@@ -219,14 +215,13 @@ class AgememStore(BaseStore):
             "type": "semantic",
             # Every read of the store asks Postgres, so a copy in Redis would only displace others.
             "sensitive": True,
-            "owner": self._get_owner(op.namespace) if self._get_owner else None,
+            "owner": OMITTED if owner is None else owner,
             "expires_in": None if op.ttl is None else op.ttl * 60,
         }
 
     def _search_items(self, op: SearchOp) -> Steps[list[SearchItem]]:
         metadata = {key: _convert_filter(value) for key, value in (op.filter or {}).items()}
         filters = {
-            "owner": self._owner,
             "metadata": metadata or None,
             "prefix": _encode_namespace(tuple(op.namespace_prefix)),
             "limit": op.limit,
@@ -244,17 +239,14 @@ class AgememStore(BaseStore):
 
     def _list_namespaces(self, op: ListNamespacesOp) -> Steps[list[Namespace]]:
         conditions = op.match_conditions or ()
-        filters = {
-            "owner": self._owner,
-            "prefix": _encode_namespace(_find_literal_prefix(conditions)),
-        }
+        prefix = _encode_namespace(_find_literal_prefix(conditions))
         end, after = op.offset + op.limit, None
         page_size = min(end, _NAMESPACE_PAGE_SIZE)
         # An ordered set, since `max_depth` makes neighbors equal.
         namespaces: dict[Namespace, None] = {}
         while len(namespaces) < end:
             page: list[str] = yield methodcaller(
-                "list_memory_prefixes", "!", after=after, limit=page_size, **filters
+                "list_memory_prefixes", "!", after=after, limit=page_size, prefix=prefix
             )
             for after in page:
                 namespace = _decode_namespace(after)

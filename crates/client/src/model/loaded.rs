@@ -37,7 +37,7 @@ impl LoadPolicy {
         Self { stale, ..self }
     }
 
-    pub(super) fn validate_fields(&self) -> Result<()> {
+    pub(crate) fn validate_fields(&self) -> Result<()> {
         let Self { ttl, jitter, load_timeout, .. } = self;
         ensure_valid!(ttl.as_millis() > 0, "ttl={ttl:?} must be at least 1 ms");
         ensure_valid!(
@@ -71,7 +71,7 @@ pub struct Loaded {
     pub origin: Origin,
     /// The time since it was loaded, for the `Age` header.
     pub age: Duration,
-    pub(super) policy: LoadPolicy,
+    pub(crate) policy: LoadPolicy,
 }
 
 impl Loaded {

@@ -6,9 +6,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::Loaded;
 use crate::Result;
-use crate::model::ScopedId;
+use crate::model::{Loaded, ScopedId};
 
 type ResultReceiver = watch::Receiver<Option<Result<Loaded>>>;
 
@@ -29,14 +28,14 @@ struct InFlightLoad {
 #[derive(Default, Clone)]
 pub(crate) struct InFlightLoads(Arc<Mutex<HashMap<ScopedId, InFlightLoad>>>);
 
-pub(super) enum Role {
+pub(crate) enum Role {
     Leader(InFlightGuard),
     Waiter(Waiter),
 }
 
 impl InFlightLoads {
     /// With `may_share_load`, a caller accepts the result of a load that began before it did.
-    pub(super) fn join_or_lead(&self, key: &ScopedId, may_share_load: bool) -> Role {
+    pub(crate) fn join_or_lead(&self, key: &ScopedId, may_share_load: bool) -> Role {
         let mut loads = self.0.lock();
         if let Some(load) = loads.get(key) {
             let accepts_result =
@@ -56,33 +55,33 @@ impl InFlightLoads {
     }
 }
 
-pub(super) struct Waiter {
+pub(crate) struct Waiter {
     receiver: ResultReceiver,
     accepts_result: bool,
 }
 
 impl Waiter {
     /// Waits for the leader. `None` means that the caller must start again.
-    pub(super) async fn wait_for_result(mut self) -> Option<Result<Loaded>> {
+    pub(crate) async fn wait_for_result(mut self) -> Option<Result<Loaded>> {
         self.receiver.wait_for(Option::is_some).await.ok()?.clone().filter(|_| self.accepts_result)
     }
 }
 
 /// The leader's entry. If it is dropped without a result, one of the waiters takes over.
-pub(super) struct InFlightGuard {
+pub(crate) struct InFlightGuard {
     loads: InFlightLoads,
     key: ScopedId,
     sender: watch::Sender<Option<Result<Loaded>>>,
 }
 
 impl InFlightGuard {
-    pub(super) fn start_loading(&self) {
+    pub(crate) fn start_loading(&self) {
         if let Some(load) = self.loads.0.lock().get_mut(&self.key) {
             load.phase = Phase::Loading;
         }
     }
 
-    pub(super) fn publish_result(self, result: &Result<Loaded>) {
+    pub(crate) fn publish_result(self, result: &Result<Loaded>) {
         let sender = self.sender.clone();
         drop(self);
         sender.send_replace(Some(result.clone()));

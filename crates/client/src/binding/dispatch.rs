@@ -1,0 +1,77 @@
+//! Finding a call in the table.
+
+use std::panic::AssertUnwindSafe;
+
+use futures_util::FutureExt;
+
+use super::arguments::{ArgumentError, Arguments};
+use super::calls::{self, CallFuture};
+use super::value::{EntryList, Receiver, Value};
+use crate::{Error, Session};
+
+/// What a call of `items` will probably return. A binding can convert it while it waits for Postgres.
+pub struct ItemPrediction {
+    session: Session,
+    limit: usize,
+}
+
+impl ItemPrediction {
+    /// The entries in the local cache. They are not validated, so only those that the call's result
+    /// also holds may be returned.
+    pub fn get_entries(&self) -> Option<EntryList> {
+        Some(self.session.convert_tail(self.session.get_local_tail(self.limit)?))
+    }
+}
+
+/// The receiver and the name of every call in the table.
+pub fn list_calls() -> impl Iterator<Item = (&'static str, &'static str)> {
+    let tables = [
+        ("client", calls::client::NAMES),
+        ("session", calls::session::NAMES),
+        ("cache", calls::cache::NAMES),
+        ("follower", calls::follower::NAMES),
+        ("ticket", calls::ticket::NAMES),
+    ];
+    tables.into_iter().flat_map(|(receiver, names)| names.iter().map(move |name| (receiver, *name)))
+}
+
+impl Receiver {
+    /// `Some` if the call returns a session's last entries as [`Value::Items`].
+    pub fn predict_items(&self, name: &str, arguments: &Arguments) -> Option<ItemPrediction> {
+        let (Self::Session(session), "items") = (self, name) else { return None };
+        let limit =
+            match ["limit", "max_entries", "max_tokens"].map(|name| arguments.get_value(name)) {
+                [Value::Integer(limit), ..] => usize::try_from(*limit).ok()?,
+                [Value::Null, Value::Null, Value::Null] => usize::MAX,
+                _ => return None,
+            };
+        Some(ItemPrediction { session: session.clone(), limit })
+    }
+
+    /// Converts the arguments of the call `name`, and returns it unstarted. It must be
+    /// polled within a Tokio runtime. A panic becomes [`Error::Internal`].
+    pub fn prepare_call(
+        self,
+        name: &str,
+        arguments: Arguments,
+    ) -> Result<CallFuture, ArgumentError> {
+        let call = match self {
+            Self::Client(client) => calls::client::prepare_call(client, name, arguments),
+            Self::Session(session) => calls::session::prepare_call(session, name, arguments),
+            Self::Cache(cache) => calls::cache::prepare_call(cache, name, arguments),
+            Self::Follower(follower) => calls::follower::prepare_call(follower, name, arguments),
+            Self::Ticket(ticket) => calls::ticket::prepare_call(ticket, name, arguments),
+        }?;
+        let convert_panic = |panic: Box<dyn std::any::Any + Send>| {
+            let message = panic
+                .downcast_ref::<String>()
+                .map(String::as_str)
+                .or(panic.downcast_ref::<&str>().copied());
+            Err(Error::Internal(message.unwrap_or("a panic").into()))
+        };
+        Ok(AssertUnwindSafe(call)
+            .catch_unwind()
+            .map(move |result| result.unwrap_or_else(convert_panic))
+            .boxed())
+    }
+}
