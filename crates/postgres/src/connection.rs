@@ -9,9 +9,10 @@ use std::pin::{Pin, pin};
 use std::task::Poll;
 use std::time::Duration;
 
+use futures_util::future::join3;
 use postgres_openssl::TlsStream;
 use tokio::time::{Instant, timeout, timeout_at};
-use tokio_postgres::error::{DbError, Severity};
+use tokio_postgres::error::{DbError, Severity, SqlState};
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{AsyncMessage, Row, Statement};
 
@@ -56,6 +57,8 @@ pub enum QueryFailure {
     Unresponsive(Duration),
     /// The connection failed, and the statement may have run.
     Disconnected(String),
+    /// The primary has committed the statement, but a failover may lose it.
+    Unreplicated,
 }
 
 impl fmt::Display for QueryFailure {
@@ -71,6 +74,9 @@ impl fmt::Display for QueryFailure {
             Self::Disconnected(cause) => {
                 write!(formatter, "the connection to Postgres failed: {cause}")
             }
+            Self::Unreplicated => formatter.write_str(
+                "the wait for a synchronous standby ended before it confirmed the commit",
+            ),
         }
     }
 }
@@ -110,6 +116,8 @@ pub struct Connection {
     is_busy: bool,
     /// By their SQL. `None` unless the connection is known to end at one Postgres backend.
     prepared_statements: Option<HashMap<&'static str, Statement>>,
+    /// Whether `client_min_messages` suppresses warnings, and cannot be set for the session.
+    suppresses_warnings: bool,
 }
 
 impl Connection {
@@ -127,6 +135,7 @@ impl Connection {
             is_reusable: true,
             is_busy: false,
             prepared_statements: None,
+            suppresses_warnings: false,
         }
     }
 
@@ -181,18 +190,52 @@ impl Connection {
         self.run_request(limit, |client| Box::pin(client.query(&statement, &values))).await
     }
 
-    /// Enables prepared statements if the backend's peer and port are those of this very socket.
-    pub(crate) async fn detect_direct_connection(
+    /// As [`Self::run_query`], outside any transaction, and such that Postgres reports an
+    /// unreplicated commit whatever its `client_min_messages`.
+    pub(crate) async fn run_transaction(
         &mut self,
-        client_address: SocketAddr,
-        server_port: u16,
+        sql: Sql,
+        params: &Params<'_>,
+        limit: Duration,
+    ) -> Result<Vec<Row>, QueryFailure> {
+        if !self.suppresses_warnings {
+            return self.run_query(sql, params, limit).await;
+        }
+        // The three are sent together, so a dropped future leaves no transaction open.
+        let result = self
+            .run_request(limit, |client| {
+                Box::pin(async move {
+                    let begin =
+                        client.batch_execute("begin; set local client_min_messages = warning");
+                    let query = client.query_typed(sql.text, params);
+                    let (_, rows, commit) =
+                        join3(begin, query, client.batch_execute("commit")).await;
+                    rows.and_then(|rows| commit.map(|()| rows))
+                })
+            })
+            .await;
+        // After a cancelled `commit`, the failed transaction is still open.
+        self.is_reusable &= !matches!(&result, Err(QueryFailure::Rejected(error)) if *error.code() == SqlState::QUERY_CANCELED);
+        result
+    }
+
+    /// Changes the session's settings and enables prepared statements, if `backend_endpoints`, the
+    /// backend's peer and port, are those of this very socket.
+    pub(crate) async fn configure_session(
+        &mut self,
+        backend_endpoints: Option<(SocketAddr, u16)>,
+        suppresses_warnings: bool,
         limit: Duration,
     ) -> Result<(), QueryFailure> {
-        if self.monitor.get_tcp_endpoints() == Some((client_address, server_port)) {
-            // A plan that was prepared on a small table must not scan a large one. The cost that
-            // Postgres adds to an unavoidable scan would trigger JIT compilation.
-            self.run_script("set enable_seqscan = off; set jit = off", limit).await?;
+        // A plan that was prepared on a small table must not scan a large one. The cost that
+        // Postgres adds to an unavoidable scan would trigger JIT compilation.
+        const SETTINGS: &str =
+            "set enable_seqscan = off; set jit = off; set client_min_messages = warning";
+        if backend_endpoints.is_some() && backend_endpoints == self.monitor.get_tcp_endpoints() {
+            self.run_script(SETTINGS, limit).await?;
             self.prepared_statements = Some(HashMap::new());
+        } else {
+            self.suppresses_warnings = suppresses_warnings;
         }
         Ok(())
     }
@@ -212,6 +255,7 @@ impl Connection {
         limit: Duration,
         start_request: impl FnOnce(&'a tokio_postgres::Client) -> Request<'a, T>,
     ) -> Result<T, QueryFailure> {
+        let is_direct = self.prepared_statements.is_some();
         let Self { client, driver, monitor, canceller, is_reusable, is_busy, .. } = self;
         *is_busy = true;
         let mut response = pin!(drive_request(driver, start_request(client)));
@@ -224,14 +268,17 @@ impl Connection {
             if deadline <= Instant::now() {
                 *is_reusable = false;
                 break match Box::pin(canceller.cancel_statement(&mut response)).await {
-                    Some(Ok(value)) => Ok(value),
+                    // Behind a pooler, a reload may have suppressed the warning since the connect.
+                    Some(Ok(value)) if is_direct => Ok(value),
+                    Some(Err(QueryFailure::Unreplicated)) => Err(QueryFailure::Unreplicated),
                     Some(Err(QueryFailure::Rejected(_))) => Err(QueryFailure::Cancelled(limit)),
                     _ => Err(QueryFailure::Unresponsive(limit)),
                 };
             }
         };
         *is_busy = false;
-        *is_reusable &= !matches!(result, Err(QueryFailure::Disconnected(_)));
+        *is_reusable &=
+            !matches!(result, Err(QueryFailure::Disconnected(_) | QueryFailure::Unreplicated));
         result
     }
 
@@ -268,13 +315,16 @@ async fn drive_request<T>(
     driver: &mut Driver,
     mut request: Request<'_, T>,
 ) -> Result<T, QueryFailure> {
-    poll_fn(|context| {
+    let mut is_unreplicated = false;
+    let result = poll_fn(|context| {
         if let Poll::Ready(result) = request.as_mut().poll(context) {
             return Poll::Ready(result.map_err(Into::into));
         }
         let failure = loop {
             match driver.poll_message(context) {
-                Poll::Ready(Some(Ok(_))) => {}
+                Poll::Ready(Some(Ok(message))) => {
+                    is_unreplicated |= is_replication_warning(&message)
+                }
                 Poll::Ready(Some(Err(error))) => break Some(format_error_chain(&error)),
                 Poll::Ready(None) => break Some("connection closed".into()),
                 Poll::Pending => break None,
@@ -286,5 +336,14 @@ async fn drive_request<T>(
             (Poll::Pending, None) => Poll::Pending,
         }
     })
-    .await
+    .await;
+    if is_unreplicated { Err(QueryFailure::Unreplicated) } else { result }
+}
+
+/// Whether a commit has stopped waiting for a synchronous standby. Postgres then reports success,
+/// after a warning that has no SQLSTATE of its own and whose text depends on `lc_messages`.
+fn is_replication_warning(message: &AsyncMessage) -> bool {
+    matches!(message, AsyncMessage::Notice(notice)
+        if notice.parsed_severity() == Some(Severity::Warning)
+            && notice.routine() == Some("SyncRepWaitForLSN"))
 }

@@ -1,6 +1,6 @@
 //! Opening a connection to the first host of the URL that is a usable primary.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -214,16 +214,14 @@ impl Connector {
 
     async fn check_server(&self, connection: &mut Connection) -> Result<(), ConnectError> {
         const SQL: &str = "select pg_is_in_recovery(), current_setting('transaction_read_only') = 'on', \
-            current_setting('server_encoding'), inet_client_addr(), inet_client_port(), inet_server_port()";
+            current_setting('server_encoding'), inet_client_addr(), inet_client_port(), inet_server_port(), \
+            current_setting('client_min_messages') = 'error'";
         let row = connection.run_query(SQL, &[], self.statement_timeout).await?.swap_remove(0);
         let [client_port, server_port] =
             [4, 5].map(|index| row.get::<_, Option<i32>>(index).unwrap_or(0) as u16);
-        if let Some(client_ip) = row.get(3) {
-            let client_address = SocketAddr::new(client_ip, client_port);
-            connection
-                .detect_direct_connection(client_address, server_port, self.statement_timeout)
-                .await?;
-        }
+        let client_ip: Option<IpAddr> = row.get(3);
+        let endpoints = client_ip.map(|ip| (SocketAddr::new(ip, client_port), server_port));
+        connection.configure_session(endpoints, row.get(6), self.statement_timeout).await?;
         match (row.get(0), row.get(1), row.get(2)) {
             (true, _, _) => Err(ConnectError::NotPrimary(
                 "the server is a standby, and strict reads require the primary".into(),

@@ -275,11 +275,15 @@ impl Pool {
                 break;
             }
         }
-        if let Err(failure @ QueryFailure::Unresponsive(_)) = &attempt {
+        if let Err(failure @ (QueryFailure::Unresponsive(_) | QueryFailure::Unreplicated)) =
+            &attempt
+        {
             self.record_outage(failure);
         }
         attempt.map_err(|failure| match failure {
-            QueryFailure::Disconnected(_) | QueryFailure::Unresponsive(_)
+            QueryFailure::Disconnected(_)
+            | QueryFailure::Unresponsive(_)
+            | QueryFailure::Unreplicated
                 if is_sent && kind != StatementKind::Idempotent =>
             {
                 Error::OutcomeUnknown(failure.to_string())
@@ -312,6 +316,6 @@ impl Pool {
             return Ok(Err(failure));
         }
         *is_sent = true;
-        Ok(connection.run_query(sql, params, limit).await)
+        Ok(connection.run_transaction(sql, params, limit).await)
     }
 }

@@ -23,6 +23,7 @@ mod rewrites;
 mod schema;
 mod search;
 mod sql_interface;
+mod standby;
 mod windows;
 
 use std::io::{Read, Seek};
