@@ -55,6 +55,13 @@ impl Redis {
         redis
     }
 
+    /// A sentinel with these lines of configuration.
+    pub fn start_sentinel(config: &str) -> Self {
+        let mut sentinel = Self::configure(config);
+        sentinel.restart_with(|command| _ = command.arg("--sentinel"));
+        sentinel
+    }
+
     pub(crate) fn configure(config: &str) -> Self {
         let server = RedisServer::create(config, None).unwrap();
         Self { port: server.port, server }

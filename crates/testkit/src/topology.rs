@@ -61,12 +61,11 @@ impl Sentinel {
     pub fn start() -> Self {
         let primary = Redis::start();
         let replica = primary.start_replica("");
-        let mut sentinel = Redis::configure(&format!(
+        let sentinel = Redis::start_sentinel(&format!(
             "sentinel monitor cache 127.0.0.1 {} 1\nsentinel down-after-milliseconds cache 500\n\
              sentinel failover-timeout cache 2000",
             primary.port
         ));
-        sentinel.restart_with(|command| _ = command.arg("--sentinel"));
         let mut connection = sentinel.connect();
         wait_until("the sentinel knows the replica", || {
             connection.query_text("SENTINEL REPLICAS cache").contains("master-link-status, ok")

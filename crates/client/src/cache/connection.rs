@@ -1,19 +1,18 @@
 //! A connection to one server, a cluster, or the primary that the sentinels name.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
-use redis::aio::{ConnectionLike, MultiplexedConnection};
+use futures_util::future::{select_ok, try_join_all};
+use redis::aio::ConnectionLike;
 use redis::cluster::ClusterClientBuilder;
 use redis::cluster_async::ClusterConnection;
 use redis::cluster_routing::{MultipleNodeRoutingInfo, RoutingInfo, SingleNodeRoutingInfo};
-use redis::sentinel::{SentinelClientBuilder, SentinelServerType};
-use redis::{
-    AsyncConnectionConfig, Cmd, ConnectionAddr, FromRedisValue, RedisResult, TlsMode, Value, cmd,
-};
+use redis::{Cmd, ConnectionAddr, ConnectionInfo, FromRedisValue, RedisResult, Value, cmd};
 
 use super::CacheError;
+use super::node::{NodeConnection, NodeConnector};
 use super::url::{RedisUrl, Sentinels, get_tcp_settings};
 
 const MIN_CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -22,8 +21,8 @@ const MIN_MODULE_VERSION: u64 = 200;
 
 #[derive(Clone)]
 pub(super) enum Connection {
-    Single(MultiplexedConnection),
-    Cluster(ClusterConnection),
+    Single(NodeConnection),
+    Cluster { connection: ClusterConnection<NodeConnection>, _connector: Arc<NodeConnector> },
 }
 
 /// A primary of a cluster, or `None` for a single server.
@@ -41,25 +40,11 @@ impl Connection {
     }
 
     async fn perform_handshake(url: &RedisUrl, limit: Duration) -> Result<(Self, u64), CacheError> {
-        type Fields = HashMap<String, Value>;
-        fn get_field<T: FromRedisValue>(fields: &Fields, name: &str) -> Option<T> {
-            T::from_redis_value_ref(fields.get(name)?).ok()
-        }
-        let mut server = url.server.clone();
-        if let Some(sentinels) = &url.sentinels {
-            server = server.set_addr(find_primary(url, sentinels).await?);
-        }
-        let client = match url.certificates.clone() {
-            Some(certificates) => redis::Client::build_with_tls(server.clone(), certificates)?,
-            None => redis::Client::open(server.clone())?,
+        let connector = Arc::new(NodeConnector { tls: url.tls.clone(), timeout: limit });
+        let (connection, hello) = match &url.sentinels {
+            Some(sentinels) => open_primary(&connector, &url.server, sentinels).await?,
+            None => open_server(&connector, url.server.clone()).await?,
         };
-        // Callers set their own timeouts.
-        let config =
-            AsyncConnectionConfig::new().set_response_timeout(None).set_connection_timeout(None);
-        let mut connection = client.get_multiplexed_async_connection_with_config(&config).await?;
-
-        // Every user may send HELLO, whatever its ACL.
-        let hello: Fields = cmd("HELLO").query_async(&mut connection).await?;
         let modules: Vec<Fields> = get_field(&hello, "modules").unwrap_or_default();
         let module = modules
             .iter()
@@ -72,26 +57,25 @@ impl Connection {
         if get_field::<String>(&hello, "mode").as_deref() != Some("cluster") {
             return Ok((Self::Single(connection), version));
         }
-        let mut cluster = ClusterClientBuilder::new([server])
-            .retries(4)
-            .min_retry_wait(10)
-            .max_retry_wait(50)
-            .connection_timeout(limit)
-            .tcp_settings(get_tcp_settings());
-        if let Some(certificates) = url.certificates.clone() {
-            cluster = cluster.certs(certificates);
-        }
-        Ok((Self::Cluster(cluster.build()?.get_async_connection().await?), version))
+        let cluster =
+            ClusterClientBuilder::new([connector.register_for_cluster(url.server.clone())])
+                .retries(4)
+                .min_retry_wait(10)
+                .max_retry_wait(50)
+                .connection_timeout(limit)
+                .tcp_settings(get_tcp_settings());
+        let connection = cluster.build()?.get_async_generic_connection().await?;
+        Ok((Self::Cluster { connection, _connector: connector }, version))
     }
 
     pub(super) fn is_cluster(&self) -> bool {
-        matches!(self, Self::Cluster(_))
+        matches!(self, Self::Cluster { .. })
     }
 
     pub(super) async fn send_command(&mut self, command: &Cmd) -> RedisResult<Value> {
         match self {
             Self::Single(connection) => connection.req_packed_command(command).await?,
-            Self::Cluster(connection) => connection.req_packed_command(command).await?,
+            Self::Cluster { connection, .. } => connection.req_packed_command(command).await?,
         }
         .extract_error()
     }
@@ -102,9 +86,9 @@ impl Connection {
             Self::Single(connection) => {
                 let mut pipeline = redis::Pipeline::with_capacity(commands.len());
                 commands.into_iter().for_each(|command| _ = pipeline.add_command(command));
-                connection.send_packed_commands(&pipeline, 0, pipeline.len()).await
+                connection.req_packed_commands(&pipeline, 0, pipeline.len()).await
             }
-            Self::Cluster(connection) => {
+            Self::Cluster { connection, .. } => {
                 let send_command = |command| {
                     let mut connection = connection.clone();
                     async move { connection.req_packed_command(command).await }
@@ -115,7 +99,7 @@ impl Connection {
     }
 
     pub(super) async fn list_primaries(&mut self) -> RedisResult<Vec<NodeRoute>> {
-        let Self::Cluster(connection) = self else { return Ok(vec![None]) };
+        let Self::Cluster { connection, .. } = self else { return Ok(vec![None]) };
         let all_primaries = RoutingInfo::MultiNode((MultipleNodeRoutingInfo::AllMasters, None));
         let replies =
             connection.route_command(cmd("PING"), all_primaries).await?.extract_error()?;
@@ -138,7 +122,7 @@ impl Connection {
         command: Cmd,
     ) -> RedisResult<Value> {
         match (self, node) {
-            (Self::Cluster(connection), Some(node)) => {
+            (Self::Cluster { connection, .. }, Some(node)) => {
                 connection.route_command(command, node).await?.extract_error()
             }
             (connection, _) => connection.send_command(&command).await,
@@ -146,31 +130,45 @@ impl Connection {
     }
 }
 
-async fn find_primary(url: &RedisUrl, sentinels: &Sentinels) -> RedisResult<ConnectionAddr> {
-    let Sentinels { addresses, service_name, password } = sentinels;
-    let mut builder =
-        SentinelClientBuilder::new(addresses.clone(), service_name, SentinelServerType::Master)?;
-    let settings = url.server.redis_settings();
-    if let Some(password) = password {
-        builder = builder.set_client_to_sentinel_password(password);
-    }
-    if let Some(username) = settings.username() {
-        builder = builder.set_client_to_redis_username(username);
-    }
-    if let Some(password) = settings.password() {
-        builder = builder.set_client_to_redis_password(password);
-    }
-    if let ConnectionAddr::TcpTls { insecure, .. } = url.server.addr() {
-        builder = builder.set_client_to_redis_tls_mode(if *insecure {
-            TlsMode::Insecure
-        } else {
-            TlsMode::Secure
-        });
-    }
-    if let Some(certificates) = &url.certificates {
-        builder = builder
-            .set_client_to_redis_certificates(certificates.clone())
-            .set_client_to_sentinel_certificates(certificates.clone());
-    }
-    Ok(builder.build()?.async_get_client().await?.get_connection_info().addr().clone())
+/// The reply to `HELLO`, or one of its modules.
+type Fields = HashMap<String, Value>;
+
+fn get_field<T: FromRedisValue>(fields: &Fields, name: &str) -> Option<T> {
+    T::from_redis_value_ref(fields.get(name)?).ok()
+}
+
+async fn open_server(
+    connector: &NodeConnector,
+    server: ConnectionInfo,
+) -> Result<(NodeConnection, Fields), CacheError> {
+    let mut connection = connector.open_node(server).await?;
+    // Every user may send HELLO, whatever its ACL.
+    let hello = cmd("HELLO").query_async(&mut connection).await?;
+    Ok((connection, hello))
+}
+
+/// Asks all sentinels at once, so that an unresponsive one causes no delay.
+async fn open_primary(
+    connector: &NodeConnector,
+    server: &ConnectionInfo,
+    Sentinels { servers, service_name }: &Sentinels,
+) -> Result<(NodeConnection, Fields), CacheError> {
+    let to_error = |cause: &str| CacheError::Unreachable(cause.into());
+    let attempts = servers.iter().cloned().map(|sentinel| {
+        Box::pin(async move {
+            let mut sentinel = connector.open_node(sentinel).await?;
+            let mut query = cmd("SENTINEL");
+            query.arg("GET-MASTER-ADDR-BY-NAME").arg(service_name);
+            let address: Option<(String, u16)> = query.query_async(&mut sentinel).await?;
+            let (host, port) =
+                address.ok_or_else(|| to_error("the sentinel does not know the service name"))?;
+            let primary = server.clone().set_addr(ConnectionAddr::Tcp(host, port));
+            let (connection, hello) = open_server(connector, primary).await?;
+            match get_field::<String>(&hello, "role").as_deref() {
+                Some("master") => Ok((connection, hello)),
+                _ => Err(to_error("the server that the sentinel names is not a primary")),
+            }
+        })
+    });
+    Ok(select_ok(attempts).await?.0)
 }

@@ -7,8 +7,10 @@ mod health;
 mod keys;
 mod loaded;
 mod memories;
+mod node;
 mod reconnecting;
 mod sessions;
+mod tls;
 mod url;
 
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! Postgres URLs, `PG*` variables and TLS, compared with `psql`; and TLS to Redis.
+//! Postgres URLs, `PG*` variables and TLS, compared with `psql`.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -6,13 +6,8 @@ use std::process::Command;
 use std::time::Duration;
 
 use agemem_client::{Client, Error};
-use agemem_testkit::{Certificates, Postgres, Proxy, ProxyMode, Redis, find_free_port};
-use openssl::asn1::Asn1Time;
-use openssl::hash::MessageDigest;
-use openssl::pkey::PKey;
-use openssl::x509::{X509, X509Name};
+use agemem_testkit::{Certificates, Postgres, Proxy, ProxyMode};
 
-use crate::deployments::{connect_to_urls, run_turn};
 use crate::{begin_transaction, build_config, connect_client, open_session, wait_for_lock_waiters};
 
 const DESCRIBE_CONNECTION: &str = "select concat_ws(' ', usename, datname, case when ssl then 'tls' end) \
@@ -259,7 +254,7 @@ fn tls_parameters_mean_what_they_mean_to_psql() {
 
     server.install_certificate(&server.read_file("self_signed.crt"));
     compare_query(&server, "sslmode=verify-full&sslrootcert={files}/self_signed.crt", with_tls);
-    server.install_certificate(&build_version_1_certificate(&server.read_file("server.key")));
+    server.install_certificate(&server.read_file("version_1.crt"));
     compare_query(&server, "", with_tls);
     write_private_file(
         &server.home.path().join(".postgresql/root.crt"),
@@ -284,19 +279,6 @@ async fn cancel_request_reaches_a_server_that_requires_tls() {
         () = wait_for_lock_waiters(&admin_url, 1) => {}
     }
     wait_for_lock_waiters(&admin_url, 0).await;
-}
-
-fn build_version_1_certificate(key: &str) -> String {
-    let key = PKey::private_key_from_pem(key.as_bytes()).unwrap();
-    let (mut name, mut certificate) = (X509Name::builder().unwrap(), X509::builder().unwrap());
-    name.append_entry_by_text("CN", "localhost").unwrap();
-    let name = name.build();
-    certificate.set_version(0).unwrap();
-    certificate.set_subject_name(&name).and(certificate.set_issuer_name(&name)).unwrap();
-    certificate.set_not_before(&Asn1Time::days_from_now(0).unwrap()).unwrap();
-    certificate.set_not_after(&Asn1Time::days_from_now(1).unwrap()).unwrap();
-    certificate.set_pubkey(&key).and(certificate.sign(&key, MessageDigest::sha256())).unwrap();
-    String::from_utf8(certificate.build().to_pem().unwrap()).unwrap()
 }
 
 #[tokio::test]
@@ -343,32 +325,5 @@ async fn malformed_url_is_invalid_and_its_password_is_not_quoted() {
             matches!(&error, Error::Invalid(cause) if cause.contains("URL") && !cause.contains("hunter2")),
             "{error}"
         );
-    }
-}
-
-#[tokio::test]
-async fn redis_over_tls_verifies_the_server_and_sends_a_client_certificate() {
-    let (certificates, tls_port) = (Certificates::generate(), find_free_port());
-    let [root, certificate, key, client_certificate, client_key] =
-        ["ca.crt", "server.crt", "server.key", "client.crt", "client.key"]
-            .map(|name| certificates.path(name).display().to_string());
-    let _redis = Redis::start_with(&format!(
-        "tls-port {tls_port}\ntls-cert-file {certificate}\ntls-key-file {key}\ntls-ca-cert-file {root}\nrequirepass p@ss"
-    ));
-    let database_url = Postgres::get_shared().create_database();
-    let (trust, identity) = (
-        format!("ssl_ca_certs={root}"),
-        format!("ssl_certfile={client_certificate}&ssl_keyfile={client_key}"),
-    );
-    let connect = async |host: &str, query: &str| {
-        connect_to_urls(&database_url, &format!("rediss://:p%40ss@{host}:{tls_port}?{query}")).await
-    };
-    assert!(run_turn(&connect("localhost", &format!("{trust}&{identity}")).await).await);
-    for (host, query) in [
-        ("localhost", &trust),
-        ("localhost", &identity),
-        ("127.0.0.1", &format!("{trust}&{identity}")),
-    ] {
-        assert!(!connect(host, query).await.is_caching(), "{host} {query}");
     }
 }

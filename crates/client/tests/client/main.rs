@@ -18,6 +18,7 @@ mod memory_listing;
 mod postgres_failures;
 mod reads;
 mod redis_failures;
+mod redis_tls;
 mod retention;
 mod rewrites;
 mod schema;
