@@ -54,18 +54,6 @@ impl From<QueryFailure> for ConnectError {
     }
 }
 
-impl From<tokio_postgres::Error> for ConnectError {
-    fn from(error: tokio_postgres::Error) -> Self {
-        match error.as_db_error().map(|refusal| (refusal.code(), refusal.message().to_owned())) {
-            Some((&SqlState::TOO_MANY_CONNECTIONS, message)) => Self::TooManyConnections(message),
-            Some((state, message)) if matches!(&state.code()[..2], "28" | "3D" | "42") => {
-                Self::Rejected(message)
-            }
-            _ => Self::Unreachable(format_error_chain(&error)),
-        }
-    }
-}
-
 #[derive(Clone)]
 struct Host {
     /// A host name, which the certificate must match, or a socket directory.
@@ -90,13 +78,19 @@ pub(crate) struct Connector {
 impl Connector {
     pub(crate) fn new(url: &str, statement_timeout: Duration) -> Result<Self> {
         let parameters = Parameters::parse_url(url)?;
-        if let Some(name) = ["require_auth", "requirepeer"]
+        if let Some(name) = ["require_auth", "requirepeer", "scram_client_key", "scram_server_key"]
             .into_iter()
             .find(|name| parameters.get_text(name).is_some())
         {
             return Err(to_url_error(format!("{name} is not supported")));
         }
         parameters.get_choice("gssencmode", &[("disable", ()), ("prefer", ())])?;
+        parameters
+            .get_choice("replication", &["0", "false", "no", "off"].map(|name| (name, ())))?;
+        // The driver speaks version 3.0 of the protocol, which every server accepts.
+        parameters.get_choice("min_protocol_version", &[("3.0", ())])?;
+        parameters
+            .get_choice("max_protocol_version", &["3.0", "3.2", "latest"].map(|name| (name, ())))?;
         let hosts = parse_hosts(&parameters)?;
         let connect_timeout = match parameters.get_integer("connect_timeout")? {
             None => (DEFAULT_CONNECT_TIMEOUT / hosts.len() as u32).max(MIN_DEFAULT_CONNECT_TIMEOUT),
@@ -205,11 +199,31 @@ impl Connector {
                 }
                 Err(error) => {
                     self.tls.reload_certificates();
-                    first_error.get_or_insert(error.into());
+                    first_error.get_or_insert(self.convert_startup_error(&error));
                 }
             }
         }
         Err(first_error.expect("there is at least one mode"))
+    }
+
+    fn convert_startup_error(&self, error: &tokio_postgres::Error) -> ConnectError {
+        let Some(refusal) = error.as_db_error() else {
+            return ConnectError::Unreachable(format_error_chain(error));
+        };
+        let state = refusal.code().code();
+        let message = match self.parameters.has_suspicious_name() {
+            true => format!(
+                "SQLSTATE {state}; the message is omitted, since user or dbname may hold a password"
+            ),
+            false => refusal.message().to_owned(),
+        };
+        match &state[..2] {
+            "28" | "3D" | "42" => ConnectError::Rejected(message),
+            _ if *refusal.code() == SqlState::TOO_MANY_CONNECTIONS => {
+                ConnectError::TooManyConnections(message)
+            }
+            _ => ConnectError::Unreachable(message),
+        }
     }
 
     async fn check_server(&self, connection: &mut Connection) -> Result<(), ConnectError> {

@@ -1,5 +1,8 @@
 //! TLS for Postgres, with the rules of libpq and, like libpq, on OpenSSL.
 
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -49,6 +52,7 @@ pub(crate) struct TlsSettings {
     min_version: SslVersion,
     max_version: Option<SslVersion>,
     sends_sni: bool,
+    key_log_file: Option<String>,
     /// Built on the first handshake, which takes tens of milliseconds, and again after a failed
     /// connection, since the certificate files may have been renewed.
     connector: Mutex<Option<SslConnector>>,
@@ -109,6 +113,7 @@ impl TlsSettings {
                 .unwrap_or(SslVersion::TLS1_2),
             max_version: parameters.get_choice("ssl_max_protocol_version", &versions)?,
             sends_sni: parameters.get_text("sslsni") != Some("0"),
+            key_log_file: parameters.get_text("sslkeylogfile").map(Into::into),
             connector: Mutex::default(),
         })
     }
@@ -165,6 +170,16 @@ impl TlsSettings {
         builder.set_min_proto_version(Some(self.min_version))?;
         builder.set_max_proto_version(self.max_version)?;
         postgres_openssl::set_postgresql_alpn(&mut builder)?;
+        if let Some(path) = self.key_log_file.clone() {
+            builder.set_keylog_callback(move |_, line| {
+                let file = File::options().append(true).create(true).mode(0o600).open(&path);
+                if let Err(cause) =
+                    file.and_then(|mut file| file.write_all(format!("{line}\n").as_bytes()))
+                {
+                    tracing::warn!("cannot write sslkeylogfile={path:?}: {cause}");
+                }
+            });
+        }
         if let Some(certificate) = &self.client_certificate {
             builder
                 .set_certificate_chain_file(certificate)

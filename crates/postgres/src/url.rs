@@ -48,10 +48,25 @@ const PARAMETERS: &[(&str, &str)] = &[
     ("gssencmode", "PGGSSENCMODE"),
     ("require_auth", "PGREQUIREAUTH"),
     ("requirepeer", "PGREQUIREPEER"),
+    ("min_protocol_version", "PGMINPROTOCOLVERSION"),
+    ("max_protocol_version", "PGMAXPROTOCOLVERSION"),
+    ("sslkeylogfile", ""),
+    ("scram_client_key", ""),
+    ("scram_server_key", ""),
+    ("replication", ""),
 ];
 
-/// Parameters of Supabase, Prisma and asyncpg that do not affect the connection.
+/// Parameters that do not affect the connection.
 const IGNORED_PARAMETERS: &[&str] = &[
+    // libpq uses these only if the server asks for GSSAPI or OAuth, which then fails here.
+    "krbsrvname",
+    "gsslib",
+    "gssdelegation",
+    "oauth_issuer",
+    "oauth_client_id",
+    "oauth_client_secret",
+    "oauth_scope",
+    // Supabase, Prisma and asyncpg
     "pgbouncer",
     "supa",
     "workaround",
@@ -89,6 +104,8 @@ impl Parameters {
             None => ("", rest),
         };
         let (user, password) = login.split_once(':').unwrap_or((login, ""));
+        // After an unescaped `/` or `&` in a password, a part of it is parsed as a parameter name.
+        let mut may_be_password = rest.contains('@');
         let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
         let (addresses, dbname) = rest.split_once('/').unwrap_or((rest, ""));
         let (hosts, ports): (Vec<_>, Vec<_>) = addresses.split(',').map(split_port).unzip();
@@ -106,7 +123,14 @@ impl Parameters {
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
             let (name, value) =
                 pair.split_once('=').ok_or_else(|| to_url_error("a parameter lacks `=`"))?;
-            parameters.set_parameter(&decode_component(name)?, decode_component(value)?)?;
+            let name = decode_component(name)?;
+            if may_be_password && !is_known_parameter(&name) {
+                return Err(to_url_error(
+                    "it has an unknown parameter; in a password, write `/` as %2F and `&` as %26",
+                ));
+            }
+            may_be_password |= is_secret_parameter(&name);
+            parameters.set_parameter(&name, decode_component(value)?)?;
         }
 
         parameters.add_service()?;
@@ -129,11 +153,16 @@ impl Parameters {
             ("ssl", _) => ("sslmode", value),
             _ => (name, value),
         };
-        if PARAMETERS.iter().any(|(known_name, _)| *known_name == name) {
-            self.0.insert(name.into(), value);
-        } else if !IGNORED_PARAMETERS.contains(&name) {
+        if !is_known_parameter(name) {
             return Err(to_url_error(format!("it has the unknown parameter {name:?}")));
         }
+        // The server would quote the value in its error and in its log.
+        if !is_secret_parameter(name) && value.to_ascii_lowercase().contains("password=") {
+            return Err(to_url_error(format!(
+                "{name} contains `password=`: write `?` before the first parameter and `&` before each other"
+            )));
+        }
+        self.0.insert(name.into(), value);
         Ok(())
     }
 
@@ -163,6 +192,14 @@ impl Parameters {
         section.iter().try_for_each(|(name, value)| self.set_parameter(name, value.into()))?;
         self.0.extend(explicit);
         Ok(())
+    }
+
+    /// Whether `user` or `dbname` looks as if a misplaced delimiter had put a password into it.
+    pub(crate) fn has_suspicious_name(&self) -> bool {
+        let contains_any = |name, delimiters: &[char]| {
+            self.get_text(name).is_some_and(|value| value.contains(delimiters))
+        };
+        contains_any("user", &[':', '=']) || contains_any("dbname", &[':', '=', '@'])
     }
 
     /// `None` for a parameter that is unset or empty.
@@ -217,6 +254,16 @@ impl Parameters {
             fields.get(4).filter(|_| is_match).cloned()
         })
     }
+}
+
+fn is_known_parameter(name: &str) -> bool {
+    PARAMETERS.iter().any(|(known_name, _)| *known_name == name)
+        || IGNORED_PARAMETERS.contains(&name)
+        || matches!(name, "ssl" | "requiressl")
+}
+
+fn is_secret_parameter(name: &str) -> bool {
+    matches!(name, "password" | "sslpassword" | "oauth_client_secret")
 }
 
 fn get_home_path(relative_path: &str) -> Option<PathBuf> {

@@ -263,6 +263,51 @@ fn tls_parameters_mean_what_they_mean_to_psql() {
     compare_query(&server, "sslmode=require", Err("certificate"));
 }
 
+#[test]
+fn parameters_of_libpq_18_are_accepted_or_refused_by_name() {
+    let mut server = TlsServer::start();
+    server.install_certificate(&server.read_file("server.crt"));
+    let connected = Ok("agent app tls");
+    for (query, expected) in [
+        ("max_protocol_version=latest", connected),
+        ("min_protocol_version=3.0&max_protocol_version=3.2", connected),
+        ("max_protocol_version=3.1", Err("max_protocol_version must be one of")),
+        ("min_protocol_version=3.2", Err("min_protocol_version must be one of")),
+        ("krbsrvname=postgres&gsslib=gssapi&gssdelegation=0&replication=false", connected),
+        ("oauth_issuer=x&oauth_client_id=x&oauth_client_secret=hunter2&oauth_scope=x", connected),
+        ("scram_client_key=hunter2", Err("scram_client_key is not supported")),
+        ("sslkeylogfile={home}/keys", connected),
+    ] {
+        server.check_url(&format!("postgres://{{server}}/app?{query}"), &[], false, expected);
+    }
+    let keys = std::fs::read_to_string(server.home.path().join("keys")).unwrap();
+    assert!(keys.contains("CLIENT_TRAFFIC_SECRET_0"));
+}
+
+#[tokio::test]
+async fn misplaced_password_is_not_quoted() {
+    let database_url = Postgres::get_shared().get_url();
+    let suffixes = [
+        "&password=hunter2",
+        ";Password=hunter2",
+        " password=hunter2",
+        ";pwd=hunter2",
+        ":hunter2",
+        "/hunter2@host",
+        "?user=agent?password=hunter2",
+        "?options=-c%20work_mem=1?password=hunter2",
+        "?sslmode=verify-full&sslrootcert=ca.crt?password=hunter2",
+        "?service=chat;password=hunter2",
+        "?password=a&hunter2=b",
+        "?hunter2=b@host/app",
+    ];
+    let urls = suffixes.map(|suffix| format!("{database_url}{suffix}"));
+    for url in urls.into_iter().chain([database_url.replace('@', "%3Ahunter2@")]) {
+        let error = Client::connect(build_config(&url)).await.err().unwrap();
+        assert!(!format!("{error:?}").contains("hunter2"), "{url}: {error}");
+    }
+}
+
 #[tokio::test]
 async fn cancel_request_reaches_a_server_that_requires_tls() {
     let mut server = TlsServer::start();
@@ -318,6 +363,9 @@ async fn malformed_url_is_invalid_and_its_password_is_not_quoted() {
         build_config(&database_url).with_redis("hunter2"),
         build_config(&database_url).with_redis("redis://:hunter2@127.0.0.1:port"),
         build_config(&database_url).with_redis("redis+sentinel://:hunter2@"),
+        build_config(&database_url).with_redis("redis://127.0.0.1:1/0&password=hunter2"),
+        build_config(&database_url)
+            .with_redis("rediss://127.0.0.1:1?ssl_ca_certs=a?password=hunter2"),
     ];
     for config in configs {
         let error = Client::new(config).err().unwrap();
