@@ -20,6 +20,11 @@ use crate::cancel::Canceller;
 use crate::error::{Error, format_error_chain};
 use crate::socket::{SocketMonitor, Stream};
 
+/// The driver's buffers grow to the largest message and never shrink. A connection that transfers
+/// more than this in one use is closed, unless it does so again within [`LARGE_BUFFER_TIMEOUT`].
+const LARGE_TRANSFER_BYTES: usize = 1 << 20;
+const LARGE_BUFFER_TIMEOUT: Duration = Duration::from_secs(3);
+
 /// The text of a statement.
 #[derive(Clone, Copy)]
 pub struct Sql {
@@ -118,6 +123,8 @@ pub struct Connection {
     prepared_statements: Option<HashMap<&'static str, Statement>>,
     /// Whether `client_min_messages` suppresses warnings, and cannot be set for the session.
     suppresses_warnings: bool,
+    /// Set by a large transfer.
+    expires_at: Option<Instant>,
 }
 
 impl Connection {
@@ -136,11 +143,18 @@ impl Connection {
             is_busy: false,
             prepared_statements: None,
             suppresses_warnings: false,
+            expires_at: None,
         }
     }
 
     pub(crate) fn is_reusable(&self) -> bool {
-        self.is_reusable
+        self.is_reusable && self.expires_at.is_none_or(|time| Instant::now() < time)
+    }
+
+    /// If the transfers since the last call were large, sets and returns the time of its expiry.
+    pub(crate) fn schedule_expiry(&mut self) -> Option<Instant> {
+        let is_large = self.monitor.take_byte_count() > LARGE_TRANSFER_BYTES;
+        is_large.then(|| *self.expires_at.insert(Instant::now() + LARGE_BUFFER_TIMEOUT))
     }
 
     /// Makes the pool close it after this use.

@@ -7,7 +7,7 @@ use deadpool::managed::{self, Metrics, Object, PoolError, QueueMode, RecycleErro
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, SemaphorePermit};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use tokio_postgres::Row;
 use tokio_postgres::error::SqlState;
 
@@ -81,18 +81,30 @@ impl ConnectionGuard {
 
 impl Drop for ConnectionGuard {
     fn drop(&mut self) {
-        fn release_connection(connection: Object<ConnectionManager>) {
-            if !connection.is_reusable() {
-                drop(Object::take(connection));
-            }
-        }
         match self.connection.take() {
             Some(mut connection) if connection.is_busy() => drop(self.runtime.spawn(async move {
                 connection.cancel_abandoned_statement(CANCEL_GRACE_PERIOD).await;
-                release_connection(connection);
+                release_connection(connection, &Handle::current());
             })),
-            connection => connection.into_iter().for_each(release_connection),
+            Some(connection) => release_connection(connection, &self.runtime),
+            None => {}
         }
+    }
+}
+
+fn release_connection(mut connection: Object<ConnectionManager>, runtime: &Handle) {
+    if let Some(expires_at) = connection.schedule_expiry()
+        && let Some(pool) = Object::pool(&connection).map(|pool| pool.weak())
+    {
+        runtime.spawn(async move {
+            sleep_until(expires_at).await;
+            if let Some(pool) = pool.upgrade() {
+                pool.retain(|connection, _| connection.is_reusable());
+            }
+        });
+    }
+    if !connection.is_reusable() {
+        drop(Object::take(connection));
     }
 }
 

@@ -32,21 +32,26 @@ enum ReadinessSource {
     Closed,
 }
 
-/// A socket that records the time of its last transfer. It waits for data through the current
+struct Transfers {
+    last_time: Instant,
+    /// Sent and received.
+    byte_count: usize,
+}
+
+/// A socket that records its transfers. It waits for data through the current
 /// [`SocketPoller`] if there is one, and else through the runtime.
 pub(crate) struct Stream {
     socket: Arc<Socket>,
     is_unix: bool,
     readiness: ReadinessSource,
-    last_transfer: Arc<Mutex<Instant>>,
+    transfers: Arc<Mutex<Transfers>>,
 }
 
 impl Stream {
-    fn record_transfer<T>(&self, poll: Poll<T>) -> Poll<T> {
-        if poll.is_ready() {
-            *self.last_transfer.lock() = Instant::now();
-        }
-        poll
+    fn record_transfer(&self, byte_count: usize) {
+        let mut transfers = self.transfers.lock();
+        transfers.last_time = Instant::now();
+        transfers.byte_count += byte_count;
     }
 
     /// Deregisters the socket, so that its data no longer wakes the thread that polled it.
@@ -101,11 +106,12 @@ impl AsyncRead for Stream {
         context: &mut Context,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
+        let filled_count = buffer.filled().len();
         let poll = match SocketPoller::get_current() {
             Some(poller) => self.poll_read_on_caller(&poller, context, buffer),
             None => self.attach_to_runtime()?.poll_read(context, buffer),
         };
-        self.record_transfer(poll)
+        poll.map_ok(|()| self.record_transfer(buffer.filled().len() - filled_count))
     }
 }
 
@@ -125,7 +131,7 @@ impl AsyncWrite for Stream {
             Err(_) => self.attach_to_runtime()?.poll_write(context, bytes),
             Ok(byte_count) => Poll::Ready(Ok(byte_count)),
         };
-        self.record_transfer(poll)
+        poll.map(|result| result.inspect(|byte_count| self.record_transfer(*byte_count)))
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
@@ -151,13 +157,18 @@ pub(crate) struct TcpOptions {
 /// Observes a socket that the driver owns.
 pub(crate) struct SocketMonitor {
     socket: Arc<Socket>,
-    last_transfer: Arc<Mutex<Instant>>,
+    transfers: Arc<Mutex<Transfers>>,
 }
 
 impl SocketMonitor {
     /// When a byte was last sent or received.
     pub(crate) fn get_last_transfer(&self) -> Instant {
-        *self.last_transfer.lock()
+        self.transfers.lock().last_time
+    }
+
+    /// The bytes sent and received since the last call.
+    pub(crate) fn take_byte_count(&self) -> usize {
+        std::mem::take(&mut self.transfers.lock().byte_count)
     }
 
     /// The local address and the remote port, unless it is a Unix socket.
@@ -197,9 +208,10 @@ pub(crate) async fn open_socket(
             (SockRef::from(&stream).try_clone()?, Either::Right(stream))
         }
     };
-    let (socket, last_transfer) = (Arc::new(socket), Arc::new(Mutex::new(Instant::now())));
-    let monitor = SocketMonitor { socket: socket.clone(), last_transfer: last_transfer.clone() };
+    let socket = Arc::new(socket);
+    let transfers = Arc::new(Mutex::new(Transfers { last_time: Instant::now(), byte_count: 0 }));
+    let monitor = SocketMonitor { socket: socket.clone(), transfers: transfers.clone() };
     let is_unix = matches!(address, SocketAddress::Unix(_));
     let readiness = ReadinessSource::Runtime(stream);
-    Ok((Stream { socket, is_unix, readiness, last_transfer }, monitor))
+    Ok((Stream { socket, is_unix, readiness, transfers }, monitor))
 }

@@ -9,13 +9,15 @@ use redis::aio::ConnectionLike;
 use redis::cluster::ClusterClientBuilder;
 use redis::cluster_async::ClusterConnection;
 use redis::cluster_routing::{MultipleNodeRoutingInfo, RoutingInfo, SingleNodeRoutingInfo};
-use redis::{Cmd, ConnectionAddr, ConnectionInfo, FromRedisValue, RedisResult, Value, cmd};
+use redis::{Arg, Cmd, ConnectionAddr, ConnectionInfo, FromRedisValue, RedisResult, Value, cmd};
 
 use super::CacheError;
 use super::node::{NodeConnection, NodeConnector};
 use super::url::{RedisUrl, Sentinels, get_tcp_settings};
 
 const MIN_CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+/// The write buffer of a connection grows to its largest pipeline, and never shrinks.
+const MAX_PIPELINE_BYTES: usize = 2 << 20;
 /// The first release with all the commands that this client sends.
 const MIN_MODULE_VERSION: u64 = 200;
 
@@ -80,13 +82,25 @@ impl Connection {
         .extract_error()
     }
 
-    /// One reply for each command, in one round trip. An error reply is a value.
+    /// One reply for each command, in one round trip for each [`MAX_PIPELINE_BYTES`]. An error reply
+    /// is a value.
     pub(super) async fn send_pipeline(&mut self, commands: Vec<Cmd>) -> RedisResult<Vec<Value>> {
         match self {
             Self::Single(connection) => {
-                let mut pipeline = redis::Pipeline::with_capacity(commands.len());
-                commands.into_iter().for_each(|command| _ = pipeline.add_command(command));
-                connection.req_packed_commands(&pipeline, 0, pipeline.len()).await
+                let mut replies = Vec::with_capacity(commands.len());
+                let mut commands = commands.into_iter().peekable();
+                while commands.peek().is_some() {
+                    let (mut pipeline, mut byte_count) = (redis::Pipeline::new(), 0);
+                    while let Some(command) = commands.next_if(|_| byte_count < MAX_PIPELINE_BYTES)
+                    {
+                        byte_count += count_bytes(&command);
+                        pipeline.add_command(command);
+                    }
+                    replies.extend(
+                        connection.req_packed_commands(&pipeline, 0, pipeline.len()).await?,
+                    );
+                }
+                Ok(replies)
             }
             Self::Cluster { connection, .. } => {
                 let send_command = |command| {
@@ -128,6 +142,10 @@ impl Connection {
             (connection, _) => connection.send_command(&command).await,
         }
     }
+}
+
+fn count_bytes(command: &Cmd) -> usize {
+    command.args_iter().map(|arg| if let Arg::Simple(bytes) = arg { bytes.len() } else { 0 }).sum()
 }
 
 /// The reply to `HELLO`, or one of its modules.
