@@ -18,16 +18,20 @@ enum Suffix {
     Token(usize),
     /// `user:password@`, where the user may be empty.
     UserInfo,
+    /// The value of the HTTP header whose name the prefix ends, in any notation.
+    HeaderValue,
 }
 
-use Suffix::{Alphanumeric, Base64Url, Token, Uppercase, UserInfo};
+use Suffix::{Alphanumeric, Base64Url, HeaderValue, Token, Uppercase, UserInfo};
 
 /// Patterns that count only at the start of a word: `task-list-for-the-next-release` has no key.
 const WORD_START_PATTERNS: &[(&[&str], Suffix)] = &[
     // OpenAI, Anthropic, OpenRouter, DeepSeek
     (&["sk-"], Base64Url(20)),
     // Stripe
-    (&["sk_live_", "sk_test_", "rk_live_", "rk_test_", "whsec_"], Alphanumeric(16)),
+    (&["sk_live_", "sk_test_", "rk_live_", "rk_test_"], Alphanumeric(16)),
+    // Webhook secrets of Stripe, and of Standard Webhooks, which are in base64
+    (&["whsec_", "whsk_"], Token(16)),
     // AWS access keys and Bedrock API keys
     (&["AKIA", "ASIA", "ABIA", "ACCA"], Uppercase(16)),
     (&["ABSK"], Token(32)),
@@ -74,7 +78,8 @@ const ANY_OFFSET_PATTERNS: &[(&[&str], Suffix)] = &[
     (&["hooks.slack.com/services/", "hooks.slack.com/workflows/"], Token(40)),
     // HTTP authorization
     (&["Bearer "], Token(32)),
-    (&["Authorization: Basic "], Token(8)),
+    // The headers `Authorization` and `X-Api-Key`, without their most common letters
+    (&["rization", "RIZATION", "pi-key", "pi-Key", "PI-Key", "PI-KEY"], HeaderValue),
     // A URL with a password, also with JSON's optional escapes
     (&["://", r":\/\/"], UserInfo),
     (&["?password=", "&password="], Token(1)),
@@ -97,7 +102,8 @@ struct Scanner {
 }
 
 /// An anchor ends in punctuation or an uppercase letter if the prefix allows. Those are rare in
-/// text, so the searcher's SIMD filter has few false positives.
+/// text, so the searcher's SIMD filter has few false positives. Anchors share its 16 buckets by
+/// their sorted index, so measure the scan after adding one.
 fn find_anchor_offset(prefix: &[u8]) -> usize {
     let is_anchor = |window: &[u8]| {
         let last = window[ANCHOR_BYTES - 1];
@@ -150,12 +156,58 @@ impl Suffix {
             Base64Url(length) => {
                 starts_with(length, |byte| byte.is_ascii_alphanumeric() || b"_-".contains(byte))
             }
-            Token(length) => starts_with(length, |byte| {
-                byte.is_ascii_alphanumeric() || br"_-.+/=%~\".contains(byte)
-            }),
+            Token(length) => starts_with(length, is_token_byte),
             UserInfo => has_url_password(bytes),
+            HeaderValue => has_header_secret(bytes),
         }
     }
+}
+
+fn is_token_byte(byte: &u8) -> bool {
+    byte.is_ascii_alphanumeric() || br"_-.+/=%~\".contains(byte)
+}
+
+/// Whether `bytes`, which follow a header's name, hold a secret after a scheme, or a long one without.
+fn has_header_secret(bytes: &[u8]) -> bool {
+    const SCHEMES: [&[u8]; 6] =
+        [b"basic ", b"bearer ", b"token ", b"apikey ", b"key ", b"negotiate "];
+    const MAX_SEPARATOR_BYTES: usize = 32;
+    fn skip_separator(bytes: &[u8]) -> &[u8] {
+        let length = match bytes {
+            // The string length in MessagePack
+            [0xd9, _, ..] => 2,
+            _ => (bytes.iter().take(MAX_SEPARATOR_BYTES))
+                .take_while(|byte| !byte.is_ascii_alphanumeric() && !b"$<{".contains(byte))
+                .count(),
+        };
+        &bytes[length..]
+    }
+    let value = skip_separator(bytes);
+    if bytes[..bytes.len() - value.len()].iter().all(|byte| b" _-./".contains(byte)) {
+        return false;
+    }
+    // `{"name": "Authorization", "value": …}`, and Python's `b"…"`
+    let value = match value {
+        [b'v', b'a', b'l', b'u', b'e', rest @ ..] | [b'b', rest @ ..]
+            if matches!(rest, [b'"' | b'\'' | b'\\' | b':', ..]) =>
+        {
+            skip_separator(rest)
+        }
+        _ => value,
+    };
+    let strip_scheme = |scheme: &&[u8]| {
+        let (start, rest) = value.split_at_checked(scheme.len())?;
+        start.eq_ignore_ascii_case(scheme).then_some(rest)
+    };
+    let (min_length, secret) =
+        SCHEMES.iter().find_map(strip_scheme).map_or((20, value), |rest| (8, rest));
+    let length = secret.iter().take(64).take_while(|byte| is_token_byte(byte)).count();
+    let contains = |is_in_class: fn(&u8) -> bool| secret[1..length].iter().any(is_in_class);
+    // A word, or a placeholder such as `YOUR_API_KEY`, has no digit and only one case.
+    length >= min_length
+        && (length >= 32
+            || contains(u8::is_ascii_digit)
+            || (contains(u8::is_ascii_uppercase) && contains(u8::is_ascii_lowercase)))
 }
 
 /// Whether the URL authority at the start of `bytes` has a non-empty password. A template such as

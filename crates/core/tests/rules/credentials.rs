@@ -39,8 +39,45 @@ fn contains_credential_finds_keys_urls_and_jwts() {
         "jdbc:postgresql://db/app?user=app&password=x",
         "eyJ0eXAiOiJKV1QiLCJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.c2lnbmF0dXJl",
         "Authorization: Bearer 0123456789abcdef0123456789abcdef",
+        "whsec_MfKQ9r8G+KYqrTwjUPD8/ILPZIo2LaLaSw==",
+        r"whsec_Mf\/KQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw",
     ] {
         assert!(contains_credential(text.as_bytes()), "{text}");
+    }
+}
+
+#[test]
+fn contains_credential_finds_authorization_headers_in_any_notation() {
+    let names = [
+        "Authorization",
+        "authorization",
+        "Proxy-Authorization",
+        "HTTP_AUTHORIZATION",
+        "x-api-key",
+        "X-API-Key",
+    ];
+    let values =
+        ["Basic dXNlcjpwYXNz", "bearer 0123abcd", "TOKEN 0123abcd", "0123456789abcdef0123"];
+    let separators: [&[u8]; _] = [
+        b": ",
+        b":",
+        b"=",
+        br#"": ""#,
+        br#"\":\""#,
+        b"'] = '",
+        b"', b'",
+        br#"" => ""#,
+        br#"", "value": ""#,
+        b"\xb2",
+        b"\xd9\x41",
+    ];
+    for name in names {
+        for separator in separators {
+            for value in values {
+                let text = [name.as_bytes(), separator, value.as_bytes()].concat();
+                assert!(contains_credential(&text), "{}", text.escape_ascii());
+            }
+        }
     }
 }
 
@@ -54,6 +91,12 @@ fn contains_credential_ignores_similar_text() {
         "ssh://git@example.com:22/repository",
         "postgres://app:${PASSWORD}@db/app",
         "Authorization: Bearer $TOKEN",
+        "Authorization: Bearer YOUR_API_KEY",
+        "Authorization: Basic authentication is required",
+        r#"{"Authorization": f"Bearer {accessToken1}", "x-api-key": "${ANTHROPIC_API_KEY_2026}"}"#,
+        "authorization token refreshToken2",
+        "https://example.com/authorization/0123456789abcdef0123",
+        "authorization",
         "npm_config_registry and hf_hub_download",
         "iVBORw0KGgoAKIA0123456789ABCDEFGH",
     ] {
