@@ -25,6 +25,8 @@ const POLL_COST_BYTES: usize = 8 << 10;
 pub(crate) trait BlockedRequest: Send {
     /// Tries to complete the command. The key's database is selected.
     fn poll(&self, context: &Context, name: &Arg, state: WaitState) -> Poll;
+    /// The reply if `CLIENT UNBLOCK` ends the wait.
+    fn build_timeout_reply(&self, name: &[u8]) -> ReplyFn;
 }
 
 #[derive(Clone, Copy)]
@@ -166,7 +168,9 @@ pub(crate) fn block_client(
     retry_at: Millis,
     deadline: Millis,
 ) -> bool {
-    let Some(client) = context.block_client() else { return false };
+    let Some(client) = context.block_client(request.build_timeout_reply(name)) else {
+        return false;
+    };
     let (key_id, registry) = ((context.get_db(), name.into()), &mut *REGISTRY.lock());
     let (id, poll_at, request) = (registry.next_id, retry_at.min(deadline), Box::new(request));
     registry.next_id += 1;

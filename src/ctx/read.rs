@@ -7,7 +7,8 @@ use agemem_core::{Millis, packed};
 use super::compaction::{self, SCRATCH};
 use super::params::{AT_CURSOR, LIMIT, parse_limit};
 use crate::host::{
-    self, Access, Arg, Args, Command, Context, Error, Key, Kind, OwnedString, Param, Result, Spec,
+    self, Access, Arg, Args, Command, Context, Error, Key, Kind, OwnedString, Param, ReplyFn,
+    Result, Spec,
 };
 use crate::stats::{KeyClass, counters};
 use crate::waiters::{self, BlockedRequest, Poll, WaitState};
@@ -138,13 +139,16 @@ impl BlockedRequest for TailRequest {
             reply_bytes =
                 self.find_range(session).map_or(0, |range| session.count_bytes(range.count));
         }
+        Poll::Ready { reply: self.build_timeout_reply(name.as_ref()), reply_bytes }
+    }
+
+    fn build_timeout_reply(&self, name: &[u8]) -> ReplyFn {
         // The reply is written from the key itself, which avoids a copy for each waiter.
-        let (request, name) = (self.clone(), name.as_ref().to_vec());
-        let reply = move |context: &Context| match context.open_for_read(&OwnedString::new(&name)) {
+        let (request, name) = (self.clone(), name.to_vec());
+        Box::new(move |context: &Context| match context.open_for_read(&OwnedString::new(&name)) {
             Ok(mut key) => request.reply(context, &mut key),
             Err(error) => context.reply_error(&error),
-        };
-        Poll::Ready { reply: Box::new(reply), reply_bytes }
+        })
     }
 }
 

@@ -2,8 +2,9 @@
 //!
 //! The server's own timeout is not used: if it fired in the same event loop iteration as the
 //! unblock, the reply would be lost. The owner of a [`BlockedClient`] enforces the timeout.
+//! The timeout callback runs only for `CLIENT UNBLOCK`, which ignores a client that has none.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -18,8 +19,8 @@ use super::loader::get_detached_context;
 
 pub(crate) type ReplyFn = Box<dyn FnOnce(&Context) + Send>;
 
-/// The handles whose clients still wait.
-static CONNECTED_HANDLES: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
+/// The handles whose clients still wait, each with its reply to `CLIENT UNBLOCK`.
+static CONNECTED_HANDLES: Mutex<BTreeMap<usize, ReplyFn>> = Mutex::new(BTreeMap::new());
 static HAS_DISCONNECTED: AtomicBool = AtomicBool::new(false);
 
 /// A client that waits for [`BlockedClient::unblock`].
@@ -30,7 +31,7 @@ unsafe impl Send for BlockedClient {}
 
 impl Context {
     /// Blocks the calling client, which must not have got a reply. `None` inside `MULTI` or Lua.
-    pub(crate) fn block_client(&self) -> Option<BlockedClient> {
+    pub(crate) fn block_client(&self, timeout_reply: ReplyFn) -> Option<BlockedClient> {
         if !self.can_block() {
             return None;
         }
@@ -39,21 +40,21 @@ impl Context {
             let handle = api!(RedisModule_BlockClient)(
                 self.raw,
                 Some(send_reply),
-                None,
+                Some(send_timeout_reply),
                 Some(free_reply_fn),
                 0,
             );
             api!(RedisModule_SetDisconnectCallback)(handle, Some(on_disconnect));
             handle
         };
-        CONNECTED_HANDLES.lock().insert(handle.addr());
+        CONNECTED_HANDLES.lock().insert(handle.addr(), timeout_reply);
         Some(BlockedClient(handle))
     }
 }
 
 impl BlockedClient {
     pub(crate) fn is_connected(&self) -> bool {
-        CONNECTED_HANDLES.lock().contains(&self.0.addr())
+        CONNECTED_HANDLES.lock().contains_key(&self.0.addr())
     }
 
     /// Unblocks the client. `reply_fn` runs if it is still connected.
@@ -78,6 +79,17 @@ unsafe extern "C" fn send_reply(
     OK
 }
 
+unsafe extern "C" fn send_timeout_reply(
+    context: *mut raw::RedisModuleCtx,
+    _: *mut *mut raw::RedisModuleString,
+    _: c_int,
+) -> c_int {
+    // SAFETY: the context is that of a blocked client's callback.
+    let reply_fn = detach_handle(unsafe { api!(RedisModule_GetBlockedClientHandle)(context) });
+    catch_panic(|| reply_fn.map(|reply_fn| reply_fn(&Context::from_callback(context))));
+    OK
+}
+
 unsafe extern "C" fn free_reply_fn(_: *mut raw::RedisModuleCtx, reply_fn: *mut c_void) {
     // SAFETY: the server frees the box that `unblock` made once.
     drop(unsafe { Box::from_raw(reply_fn.cast::<Option<ReplyFn>>()) });
@@ -87,8 +99,13 @@ extern "C" fn on_disconnect(
     _: *mut raw::RedisModuleCtx,
     handle: *mut raw::RedisModuleBlockedClient,
 ) {
-    CONNECTED_HANDLES.lock().remove(&handle.addr());
+    detach_handle(handle);
+}
+
+/// Records that the client no longer waits. The handle must still be unblocked, which frees it.
+fn detach_handle(handle: *mut raw::RedisModuleBlockedClient) -> Option<ReplyFn> {
     HAS_DISCONNECTED.store(true, Ordering::Relaxed);
+    CONNECTED_HANDLES.lock().remove(&handle.addr())
 }
 
 /// Whether a blocked client has disconnected since the last call.

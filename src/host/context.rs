@@ -87,7 +87,7 @@ impl Context {
         unsafe { api!(RedisModule_GetSelectedDb)(self.raw) }
     }
 
-    /// For timers and the cron, whose context belongs to no client.
+    /// In a context that belongs to a client, it changes that client's database.
     pub(crate) fn select_db(&self, db: i32) {
         // SAFETY: the context is live.
         unsafe { api!(RedisModule_SelectDb)(self.raw, db) };

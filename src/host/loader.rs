@@ -8,6 +8,7 @@ use redis_module::raw;
 
 use super::context::Context;
 use super::ffi::{ERR, OK, catch_panic, log_warning};
+use super::selected_db::register_copy_filter;
 
 /// Valkey refuses atomic slot migration unless every module sets this. Redis does not define it.
 const VALKEY_HANDLES_SLOT_MIGRATION: u32 = 1 << 5;
@@ -82,6 +83,7 @@ pub(crate) unsafe fn load_module(
         let info = api!(RedisModule_GetServerInfo)(context, c"server".as_ptr());
         if !api!(RedisModule_ServerInfoGetFieldC)(info, c"valkey_version".as_ptr()).is_null() {
             options |= VALKEY_HANDLES_SLOT_MIGRATION;
+            register_copy_filter(&Context::from_callback(context));
         }
         api!(RedisModule_FreeServerInfo)(context, info);
         api!(RedisModule_SetModuleOptions)(context, options as c_int);

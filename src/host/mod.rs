@@ -27,6 +27,7 @@ mod loader;
 mod record;
 mod replication;
 mod reply;
+mod selected_db;
 mod server;
 mod spec;
 mod type_callbacks;

@@ -10,6 +10,7 @@ use super::ffi::{OK, catch_panic};
 use super::loader::Loader;
 use super::replication::{CONSUMER_EVENT_IDS, enable_propagation, refresh_propagation};
 use super::reply::Field;
+use super::selected_db::restore_selected_db;
 
 /// Receives the server's events.
 pub(crate) trait EventHandler {
@@ -31,8 +32,10 @@ unsafe extern "C" fn dispatch_key_event<H: EventHandler>(
     key: *mut raw::RedisModuleString,
 ) -> c_int {
     // SAFETY: the server passes the event's name as a C string.
-    let event = unsafe { CStr::from_ptr(event) };
-    catch_panic(|| H::on_key_event(&Context::from_callback(context), event.to_bytes(), &Arg(key)));
+    let event = unsafe { CStr::from_ptr(event) }.to_bytes();
+    let context = Context::from_callback(context);
+    catch_panic(|| H::on_key_event(&context, event, &Arg(key)));
+    restore_selected_db(&context, event);
     OK
 }
 

@@ -6,7 +6,7 @@ use agemem_core::ttl::MemoryType;
 
 use super::learned_ttl;
 use super::params::TYPE;
-use crate::host::{Access, Arg, Args, Command, Context, Key, Kind, Param, Result, Spec};
+use crate::host::{Access, Arg, Args, Command, Context, Key, Kind, Param, ReplyFn, Result, Spec};
 use crate::settings;
 use crate::stats::{KeyClass, counters};
 use crate::waiters::{self, BlockedRequest, Poll, WaitState};
@@ -62,10 +62,8 @@ struct BlockedFetch;
 
 impl BlockedRequest for BlockedFetch {
     fn poll(&self, context: &Context, name: &Arg, state: WaitState) -> Poll {
-        let stop_waiting = || {
-            let reply = Box::new(|context: &Context| FetchOutcome::WAIT.reply(context, &[]));
-            Poll::Ready { reply, reply_bytes: 0 }
-        };
+        let stop_waiting =
+            || Poll::Ready { reply: self.build_timeout_reply(name.as_ref()), reply_bytes: 0 };
         let schedule_retry =
             |retry_at| if state.is_timed_out { stop_waiting() } else { Poll::Pending { retry_at } };
         if !context.can_write() {
@@ -84,6 +82,10 @@ impl BlockedRequest for BlockedFetch {
         let value = key.bytes().to_vec();
         let reply_bytes = value.len();
         Poll::Ready { reply: Box::new(move |context| outcome.reply(context, &value)), reply_bytes }
+    }
+
+    fn build_timeout_reply(&self, _: &[u8]) -> ReplyFn {
+        Box::new(|context| FetchOutcome::WAIT.reply(context, &[]))
     }
 }
 

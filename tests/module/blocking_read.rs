@@ -109,3 +109,30 @@ fn a_disconnected_reader_is_freed_before_its_timeout() {
     drop(reader);
     wait_until("the waiter is freed", || connection.get_module_stat("waiters") == 0);
 }
+
+#[test]
+fn client_unblock_ends_a_read_and_a_fetch_as_a_timeout_or_with_an_error() {
+    let redis = Redis::start();
+    let mut connection = redis.connect();
+    append_entries(&mut connection, "s", 0, &["1".into()]);
+    connection.run("AGEMEM.FETCH k");
+    for (command, timeout_reply) in [
+        (format_read(1, 600_000), format!("[{}, [], delta]", make_cursor("a", 1, 1))),
+        ("AGEMEM.FETCH k BLOCK 600000".into(), "[wait, nil, nil]".into()),
+    ] {
+        for (reason, expected) in [
+            ("TIMEOUT", &*timeout_reply),
+            ("ERROR", "UNBLOCKED client unblocked via CLIENT UNBLOCK"),
+        ] {
+            let (mut reader, command) = (redis.connect(), command.clone());
+            let id = reader.query_text("CLIENT ID");
+            let read = thread::spawn(move || (reader.query_text(&command), reader));
+            wait_until("the client is blocked", || connection.get_module_stat("waiters") == 1);
+            assert_eq!(connection.query_text(&format!("CLIENT UNBLOCK {id} {reason}")), "1");
+            let (reply, mut reader) = read.join().unwrap();
+            assert_eq!(reply, expected);
+            wait_until("the waiter is freed", || connection.get_module_stat("waiters") == 0);
+            assert_eq!(reader.query_text("ECHO next"), "next");
+        }
+    }
+}

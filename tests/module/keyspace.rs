@@ -25,6 +25,26 @@ fn dump_restore_copy_and_rename_preserve_the_state() {
 }
 
 #[test]
+fn move_and_copy_to_another_database_keep_the_selected_database() {
+    let primary = Redis::start();
+    let (replica, mut connection) = (primary.start_replica(""), primary.connect());
+    connection.run("SELECT 1");
+    for write in ["SET k value", "AGEMEM.SET k value"] {
+        for commands in ["MOVE k 2", "copy k k DB 2", "MULTI,MOVE k 2,EXEC", "COPY k other"] {
+            connection.run("FLUSHALL");
+            connection.run(write);
+            commands.split(',').for_each(|command| connection.run(command));
+            assert!(connection.query_text("CLIENT INFO").contains(" db=1 "), "{commands}");
+            connection.run("SET next 1");
+            connection.run("WAIT 1 0");
+            let mut on_replica = replica.connect();
+            on_replica.run("SELECT 1");
+            assert_eq!(on_replica.query_text("GET next"), "1", "{commands}");
+        }
+    }
+}
+
+#[test]
 fn expire_updates_the_deadline_in_the_state() {
     let redis = Redis::start();
     let mut connection = redis.connect();
