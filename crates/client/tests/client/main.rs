@@ -18,11 +18,13 @@ mod memory_listing;
 mod postgres_failures;
 mod reads;
 mod redis_failures;
+mod redis_tls;
 mod retention;
 mod rewrites;
 mod schema;
 mod search;
 mod sql_interface;
+mod standby;
 mod windows;
 
 use std::io::{Read, Seek};
