@@ -51,6 +51,16 @@ impl PostgresServer {
         Ok(server)
     }
 
+    /// Copies this running cluster as a standby that streams from it, without starting the copy.
+    pub fn create_standby(&self) -> Result<Self> {
+        let (directory, password) = (TempDirectory::new()?, self.password.clone());
+        let standby = Self { process: None, directory, password, port: find_free_port()? };
+        let mut backup = standby.build_command("pg_basebackup")?;
+        backup.args("-D data -R -c fast --no-sync -d".split(' ')).arg(self.get_url("postgres"));
+        run_command(&mut backup)?;
+        Ok(standby)
+    }
+
     /// Writes a file that only the server's user can read. Its data directory is `data`.
     pub fn write_file(&self, relative_path: &str, text: &str) -> Result<()> {
         let (path, metadata) =

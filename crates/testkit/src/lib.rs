@@ -5,6 +5,7 @@ pub mod data;
 mod postgres;
 mod proxy;
 mod redis_server;
+mod standby;
 mod tls;
 mod topology;
 
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 pub use postgres::{PgBouncer, Postgres};
 pub use proxy::{Proxy, ProxyMode};
 pub use redis_server::{Connection, Redis, get_module_path};
+pub use standby::SynchronousPair;
 pub use tls::Certificates;
 pub use topology::{Cluster, Sentinel};
 

@@ -48,6 +48,19 @@ impl Postgres {
         self.server.write_file(&format!("data/{name}"), text).unwrap();
     }
 
+    /// Changes a parameter in its configuration, and reloads that.
+    pub fn set_parameter(&self, name: &str, value: &str) {
+        Self::run_sql(&self.get_url(), &format!("alter system set {name} = '{value}'"));
+        Self::run_sql(&self.get_url(), "select pg_reload_conf()");
+    }
+
+    /// A running standby of it. Its `pg_hba.conf` must allow replication.
+    pub(crate) fn start_standby(&self) -> Self {
+        let mut server = self.server.create_standby().unwrap();
+        server.restart().unwrap();
+        Self { port: server.port, server }
+    }
+
     /// Restarts it as a standby that has no primary.
     pub fn restart_as_standby(&mut self) {
         self.kill();
