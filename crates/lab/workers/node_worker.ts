@@ -11,6 +11,7 @@ interface Request {
   key: string;
   owner?: string;
   new_owner?: string;
+  prefix?: string;
   values?: number[];
   row?: number;
   cursor?: string;
@@ -22,6 +23,7 @@ interface Request {
 
 interface Response {
   id: number;
+  ids?: string[];
   values?: number[];
   cursor?: string;
   version?: number;
@@ -42,13 +44,14 @@ function decodeValue(text: Buffer | string): number {
 }
 
 async function callClient(
-  client: Client,
+  unscoped: Client,
   request: Request,
   response: Response,
   signal: AbortSignal | undefined,
 ): Promise<unknown> {
-  const { key, owner, limit = Infinity } = request;
-  const session = client.session(key, { owner });
+  const { key, owner, prefix, limit = Infinity } = request;
+  const client = owner === undefined ? unscoped : unscoped.withOwner(owner);
+  const session = client.session(key);
   const cursor = request.cursor === undefined ? undefined : (JSON.parse(request.cursor) as Cursor);
   const entries = (request.values ?? []).map(createValue);
   const row = request.row === undefined ? undefined : createValue(request.row);
@@ -95,14 +98,37 @@ async function callClient(
       response.version = stored?.version;
       return (response.values = stored === null ? [] : [decodeValue(stored.json)]);
     }
+    case "list_sessions": {
+      const infos = await client.sessions({ prefix, signal });
+      response.ids = infos.map((info) => info.id);
+      return (response.values = infos.flatMap((info) =>
+        info.row === null ? [] : [decodeValue(info.row.json)],
+      ));
+    }
     case "remember":
-      return await client.remember(JSON.stringify(entries[0]), { id: key, owner, signal });
+      return await client.remember(JSON.stringify(entries[0]), { id: key, signal });
+    case "update":
+      return await client.update(key, { content: JSON.stringify(entries[0]), signal });
     case "recall": {
       const memory = await client.recall(key, { level, signal });
       return (response.values = memory === null ? [] : [decodeValue(memory.content)]);
     }
     case "forget":
       return (response.existed = await client.forget(key, { signal }));
+    case "set_memory_owner":
+      return await client.setMemoryOwner(key, request.new_owner ?? "", { signal });
+    case "list_memories":
+    case "search": {
+      const memories = await (request.call === "search"
+        ? client.searchMemories("padding", { prefix, signal })
+        : client.memories({ prefix, signal }));
+      response.ids = memories.map((memory) => memory.id);
+      return (response.values = memories.map((memory) => decodeValue(memory.content)));
+    }
+    case "erase_owner": {
+      const erased = await unscoped.eraseOwner(owner ?? "", { signal });
+      return (response.existed = erased.sessions + erased.memories > 0);
+    }
     default:
       throw new TypeError(`unknown call ${request.call}`);
   }

@@ -55,7 +55,7 @@ impl Postgres {
     }
 
     /// A running standby of it. Its `pg_hba.conf` must allow replication.
-    pub(crate) fn start_standby(&self) -> Self {
+    pub fn start_standby(&self) -> Self {
         let mut server = self.server.create_standby().unwrap();
         server.restart().unwrap();
         Self { port: server.port, server }
@@ -76,6 +76,12 @@ impl Postgres {
     /// Kills it if it runs, and starts it.
     pub fn restart(&mut self) {
         self.server.restart().unwrap();
+    }
+
+    /// As `restart`, on another port.
+    pub fn restart_on_port(&mut self, port: u16) {
+        (self.port, self.server.port) = (port, port);
+        self.restart();
     }
 
     /// The URL of its first database.

@@ -1,6 +1,7 @@
 //! Runs the calls on one key after another, through random workers, and checks each key's history.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -8,14 +9,16 @@ use agemem_client::Client;
 use anyhow::{Context, Result};
 use fastrand::Rng;
 use futures_util::future::try_join_all;
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
-use super::history::{History, Outcome};
+use super::history::{FaultTimes, History, Outcome};
+use super::invariants::ViolationKind;
 use super::protocol::CallName;
 use super::supervisor::{Completion, WorkerHandle};
 use super::worker::execute_request;
-use super::workload::{KeyKind, MAX_FOLLOWED_ENTRIES, PlannedCall, Workload, generate_number};
+use super::workload::{KeyKind, MAX_FOLLOWED_ENTRIES, PlannedCall, Workload};
 use crate::system::get_monotonic_micros;
 
 /// The check takes exponential time in the sum of these two.
@@ -23,6 +26,8 @@ const CALLERS_PER_KEY: usize = 4;
 const MAX_UNKNOWN_WRITES_PER_KEY: usize = 3;
 /// A call without a response after this time is a violation.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(90);
+/// How late the write of a cancelled call or a killed worker may reach Postgres.
+pub(super) const MAX_WRITE_DELAY: Duration = Duration::from_millis(200);
 const RETRY_DELAY: Duration = Duration::from_millis(20);
 
 /// What the driver shares with the thread that injects faults.
@@ -31,13 +36,12 @@ pub(super) struct RunState {
     pub(super) is_stopping: AtomicBool,
     /// While it is set, some calls are cancelled.
     pub(super) is_cancelling: AtomicBool,
-    /// When Postgres last came back from a restart; `u64::MAX` during one.
-    pub(super) postgres_up_since_micros: AtomicU64,
+    pub(super) fault_times: Mutex<FaultTimes>,
     pub(super) checked_call_count: AtomicU64,
     pub(super) unknown_call_count: AtomicU64,
     pub(super) failed_call_count: AtomicU64,
     pub(super) key_count: AtomicU64,
-    pub(super) violation_count: AtomicU64,
+    pub(super) violation_counts: Mutex<BTreeMap<ViolationKind, u64>>,
     pub(super) slowest_read_micros: AtomicU64,
 }
 
@@ -64,16 +68,15 @@ impl Driver<'_> {
     /// Runs until `is_stopping` is set.
     pub(super) async fn run_keys(&self, mut rng: Rng) {
         while !self.state.is_stopping.load(Relaxed) {
-            let kind = KeyKind::choose_random(&mut rng);
-            let (key, reads_cached) =
-                (format!("{kind:?}-{}", generate_number()), self.reads_cached);
-            let (snapshot, row) = (None, None);
-            let workload =
-                Workload { key: key.clone(), kind, rng: rng.fork(), reads_cached, snapshot, row };
+            let workload = Workload::new(rng.fork(), self.reads_cached);
+            let (key, erasure) = (workload.key.clone(), workload.kind.get_erasure());
             if let Err(violation) = self.run_key(workload).await {
                 eprintln!("violation on {key}: {violation:#}");
-                self.state.violation_count.fetch_add(1, Relaxed);
+                let kind = ViolationKind::from_error(&violation);
+                *self.state.violation_counts.lock().entry(kind).or_default() += 1;
             }
+            // Each failover copies the database to a new standby, so it is kept small.
+            drop(self.workers[0].send_request(PlannedCall::new(erasure, &key).request));
             self.state.key_count.fetch_add(1, Relaxed);
         }
     }
@@ -99,6 +102,9 @@ impl Driver<'_> {
             let completion = receive_completion(&planned, receiver).await?;
             self.record_call(&mut run, &planned, &completion)?;
         }
+        if run.unknown_write_count > 0 {
+            sleep(MAX_WRITE_DELAY).await;
+        }
         let final_reads = match run.workload.kind {
             KeyKind::Memory => &[CallName::Recall][..],
             _ => &[CallName::Tail, CallName::Row],
@@ -106,7 +112,7 @@ impl Driver<'_> {
         for call in final_reads {
             self.call_reference_client(&mut run, *call, 0).await?;
         }
-        run.history.check_linearizability()
+        run.history.check_calls()
     }
 
     async fn run_caller(&self, run: &RefCell<KeyRun>) -> Result<()> {
@@ -129,19 +135,23 @@ impl Driver<'_> {
     /// `None` if the key gets no more calls.
     fn start_call(&self, run: &mut KeyRun) -> Option<(PlannedCall, oneshot::Receiver<Completion>)> {
         run.remaining_call_count = run.remaining_call_count.checked_sub(1)?;
-        if run.unknown_write_count >= MAX_UNKNOWN_WRITES_PER_KEY
-            || self.state.is_stopping.load(Relaxed)
-        {
+        let is_exhausted = run.unknown_write_count
+            >= MAX_UNKNOWN_WRITES_PER_KEY + usize::from(run.workload.has_aborted_write);
+        if is_exhausted || self.state.is_stopping.load(Relaxed) {
             return None;
         }
         let (mut planned, rng) = (run.workload.plan_call(), &mut run.workload.rng);
-        if self.state.is_cancelling.load(Relaxed) && rng.u8(..4) == 0 {
+        if self.state.is_cancelling.load(Relaxed)
+            && rng.u8(..4) == 0
+            && run.unknown_write_count < MAX_UNKNOWN_WRITES_PER_KEY
+        {
             let max_delay_ms = 1 << rng.u8(..8);
             planned.request.cancel_after_ms = Some(rng.u64(..max_delay_ms));
         }
         let preferred_index = run.preferred_worker_index.filter(|_| rng.u8(..8) > 0);
-        let worker = &self.workers[preferred_index.unwrap_or(rng.usize(..self.workers.len()))];
-        let receiver = worker.send_request(planned.request.clone());
+        let worker_index = preferred_index.unwrap_or(rng.usize(..self.workers.len()));
+        planned.worker_index = Some(worker_index);
+        let receiver = self.workers[worker_index].send_request(planned.request.clone());
         Some((planned, receiver))
     }
 
@@ -174,7 +184,9 @@ impl Driver<'_> {
         planned: &PlannedCall,
         completion: &Completion,
     ) -> Result<Outcome> {
-        let outcome = run.history.record_call(planned, completion, &mut run.workload)?;
+        let fault_times = *self.state.fault_times.lock();
+        let outcome =
+            run.history.record_call(planned, completion, &mut run.workload, fault_times)?;
         let counter = match outcome {
             Outcome::Checked => &self.state.checked_call_count,
             Outcome::Unknown => &self.state.unknown_call_count,
@@ -182,8 +194,8 @@ impl Driver<'_> {
         };
         counter.fetch_add(1, Relaxed);
         run.unknown_write_count += usize::from(outcome == Outcome::Unknown);
-        if matches!(planned.request.call, CallName::Tail | CallName::Row | CallName::Recall)
-            && completion.start_micros > self.state.postgres_up_since_micros.load(Relaxed)
+        if planned.request.call.has_read_level()
+            && completion.start_micros > fault_times.postgres_outage_micros
         {
             let duration_micros = completion.end_micros - completion.start_micros;
             self.state.slowest_read_micros.fetch_max(duration_micros, Relaxed);

@@ -3,13 +3,14 @@
 use std::rc::Rc;
 
 use agemem_client::Cursor;
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
+use super::invariants::{CallRecord, CallStatus, ViolationKind, check_invariants};
 use super::linearizability::{Effect, Operation, find_violation};
-use super::model::{Observation, Owner, Prefix, Write};
+use super::model::{Observation, Prefix, Write};
 use super::protocol::{CANCELLED_ERROR, CallName, Response};
 use super::supervisor::Completion;
-use super::workload::{KeyKind, PlannedCall, Snapshot, Workload};
+use super::workload::{PlannedCall, Snapshot, Workload};
 
 /// The number of writes that are printed with a violation.
 const REPORTED_WRITE_COUNT: usize = 12;
@@ -24,8 +25,20 @@ pub(super) enum Outcome {
     Failed,
 }
 
+/// When the faults that weaken a guarantee last ended; `u64::MAX` during one.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct FaultTimes {
+    /// Postgres was down, or could not commit.
+    pub(super) postgres_outage_micros: u64,
+    /// Redis lost purges, or clients could not ask Postgres for them.
+    pub(super) purge_loss_micros: u64,
+    /// Postgres showed commits that it had not acknowledged, and that a failover then discarded.
+    pub(super) failover_micros: u64,
+}
+
 #[derive(Default)]
 pub(super) struct History {
+    records: Vec<CallRecord>,
     operations: Vec<Operation>,
     /// The errors that any rewrite since a snapshot explains, even one that restored its entries: the
     /// start of that snapshot's read, the end of the call, and what must hold without a rewrite.
@@ -39,15 +52,64 @@ impl History {
         planned: &PlannedCall,
         completion: &Completion,
         workload: &mut Workload,
+        fault_times: FaultTimes,
     ) -> Result<Outcome> {
-        self.interpret_result(planned, completion, workload)
-            .with_context(|| format!("{:?} gave {:?}", planned.request, completion.response))
+        let (request, response) = (&planned.request, completion.response.as_ref());
+        let mut status = match response.map(|response| response.error.as_deref()) {
+            Some(None) => CallStatus::Succeeded,
+            None | Some(Some(CANCELLED_ERROR)) => CallStatus::Aborted,
+            Some(Some("OutcomeUnknownError")) => CallStatus::OutcomeUnknown,
+            Some(Some(_)) => CallStatus::Failed,
+        };
+        let has_existed = response.is_some_and(|response| response.existed == Some(true));
+        let has_changed_data = has_existed || !request.values.is_empty() || request.row.is_some();
+        // Only a call that changed data has waited for the standby. Any other result may come from
+        // a state that the failover discards.
+        let is_discardable = completion.start_micros < fault_times.failover_micros
+            && !(status == CallStatus::Succeeded && has_changed_data);
+        if is_discardable && status == CallStatus::Succeeded {
+            status = CallStatus::OutcomeUnknown;
+        }
+        let is_strict =
+            !request.cached && (request.call != CallName::Tail || request.cursor.is_none());
+        self.records.push(CallRecord {
+            call: request.call,
+            caller: planned.caller,
+            new_owner: planned.new_owner,
+            status,
+            start_micros: completion.start_micros,
+            end_micros: completion.end_micros,
+            written_values: request.values.clone(),
+            written_row: request.row,
+            returned_values: response.map(|response| response.values.clone()).unwrap_or_default(),
+            has_existed,
+            excused_before_micros: if is_strict { 0 } else { fault_times.purge_loss_micros },
+            worker_index: planned.worker_index,
+        });
+        match (response, status) {
+            (_, CallStatus::Failed) if is_discardable => Ok(Outcome::Failed),
+            (Some(response), CallStatus::Succeeded | CallStatus::Failed) => self
+                .interpret_result(planned, completion, response, workload)
+                .with_context(|| format!("{request:?} gave {response:?}")),
+            _ => {
+                let Some(write) = convert_write(planned, None) else { return Ok(Outcome::Failed) };
+                workload.has_aborted_write |= status == CallStatus::Aborted && has_changed_data;
+                self.operations.push(Operation {
+                    effect: Effect::Write(write),
+                    caller: planned.caller,
+                    start_micros: completion.start_micros,
+                    end_micros: None,
+                });
+                Ok(Outcome::Unknown)
+            }
+        }
     }
 
     fn interpret_result(
         &mut self,
         planned: &PlannedCall,
         completion: &Completion,
+        response: &Response,
         workload: &mut Workload,
     ) -> Result<Outcome> {
         let PlannedCall { request, caller, snapshot, .. } = planned;
@@ -58,16 +120,8 @@ impl History {
             end_micros: Some(completion.end_micros),
         };
         let make_read = |observation| make_operation(Effect::Read(observation), None);
-        let is_ambiguous = |response: &&Response| {
-            matches!(response.error.as_deref(), Some("OutcomeUnknownError" | CANCELLED_ERROR))
-        };
-        let Some(response) = completion.response.as_ref().filter(|found| !is_ambiguous(found))
-        else {
-            let Some(write) = convert_write(planned, None) else { return Ok(Outcome::Failed) };
-            let operation = make_operation(Effect::Write(write), *caller);
-            self.operations.push(Operation { end_micros: None, ..operation });
-            return Ok(Outcome::Unknown);
-        };
+        let may_be_stale = request.cached && !workload.reads_cached;
+        let is_scoped_transfer = caller.and(planned.new_owner).is_some();
         let (values, prefix) = (&response.values, get_prefix(planned));
         if request.call == CallName::Follow && !values.is_empty() {
             let followed = [&prefix[..], values].concat().into();
@@ -77,6 +131,15 @@ impl History {
         if let Some(error) = response.error.as_deref() {
             let observation = match (error, request.call) {
                 ("UnavailableError", _) => return Ok(Outcome::Failed),
+                ("OwnerMismatchError" | "InvalidError", _) if is_scoped_transfer => {
+                    return Ok(Outcome::Checked);
+                }
+                ("OwnerMismatchError", _) if may_be_stale && caller.is_some() => {
+                    return Ok(Outcome::Checked);
+                }
+                ("NotFoundError", CallName::Update | CallName::SetMemoryOwner) => {
+                    Observation::Unlisted(None)
+                }
                 ("OwnerMismatchError", _) => {
                     Observation::NotOwnedBy(caller.context("the call names no owner")?)
                 }
@@ -103,11 +166,8 @@ impl History {
             return Ok(Outcome::Checked);
         }
 
-        if workload.kind == KeyKind::Private && *caller == Some(Owner::Bob) {
-            ensure!(values.is_empty(), "a read returned another owner's data");
-            if request.cached {
-                return Ok(Outcome::Checked);
-            }
+        if is_scoped_transfer || response.ids.iter().any(|id| *id != request.key) {
+            return Err(anyhow!("the call left its scope").context(ViolationKind::CrossedOwners));
         }
         let parse_cursor = || -> Result<Cursor> {
             Ok(response.cursor.as_deref().context("the response has no cursor")?.parse()?)
@@ -120,6 +180,18 @@ impl History {
                 ensure!(is_exact, "the history at this cursor is {prefix:?}");
                 return Ok(Outcome::Checked);
             }
+            _ if may_be_stale => return Ok(Outcome::Checked),
+            (
+                CallName::ListSessions
+                | CallName::ListMemories
+                | CallName::Search
+                | CallName::EraseOwner,
+                _,
+            ) if response.ids.is_empty() && response.existed != Some(true) => {
+                self.operations.push(make_read(Observation::Unlisted(*caller)));
+                return Ok(Outcome::Checked);
+            }
+            (CallName::ListSessions, _) => Observation::Listed(values.first().copied()),
             (CallName::Tail, None) => {
                 let (cursor, read_start_micros) = (parse_cursor()?, completion.start_micros);
                 let length = cursor.seq() as usize;
@@ -134,7 +206,7 @@ impl History {
                 ensure!(values.len() == limit, "follow ended before limit={limit}");
                 return Ok(Outcome::Checked);
             }
-            (CallName::Recall, _) => {
+            (CallName::Recall | CallName::ListMemories | CallName::Search, _) => {
                 Observation::Tail { length: values.len(), limit, values: values.clone() }
             }
             (CallName::Row, _) => {
@@ -156,8 +228,13 @@ impl History {
         Ok(Outcome::Checked)
     }
 
+    pub(super) fn check_calls(self) -> Result<()> {
+        check_invariants(&self.records)?;
+        self.check_linearizability().context(ViolationKind::NotLinearizable)
+    }
+
     /// Fails with the first operation that no order explains, and the writes before it.
-    pub(super) fn check_linearizability(mut self) -> Result<()> {
+    fn check_linearizability(mut self) -> Result<()> {
         for (since_micros, until_micros, operation) in self.outdated_cursors {
             let is_explained = self.operations.iter().any(|other| {
                 matches!(&other.effect, Effect::Write(write) if is_rewrite(write))
@@ -187,7 +264,7 @@ fn get_prefix(planned: &PlannedCall) -> Prefix {
     planned.snapshot.as_ref().map(|snapshot| snapshot.values.clone()).unwrap_or_default()
 }
 
-/// `None` for a read. Without `response`, the result is unknown.
+/// `None` for a call that cannot change the state. Without `response`, the result is unknown.
 fn convert_write(planned: &PlannedCall, response: Option<&Response>) -> Option<Write> {
     let request = &planned.request;
     let (values, prefix) = (request.values.clone(), get_prefix(planned));
@@ -200,12 +277,21 @@ fn convert_write(planned: &PlannedCall, response: Option<&Response>) -> Option<W
         CallName::Clear => Write::Clear,
         CallName::Truncate => Write::Truncate(prefix),
         CallName::Replace => Write::Replace { prefix, values },
-        CallName::Erase | CallName::Forget => {
+        CallName::Erase | CallName::Forget | CallName::EraseOwner => {
             Write::Erase { result: response.map(|found| found.existed == Some(true)) }
         }
+        CallName::SetOwner | CallName::SetMemoryOwner if planned.caller.is_some() => return None,
         CallName::SetOwner => Write::SetOwner(planned.new_owner?),
+        CallName::SetMemoryOwner => Write::SetMemoryOwner(planned.new_owner?),
+        CallName::Update => Write::Update(*values.first()?),
         CallName::SetRow => Write::SetRow { row: request.row?, expected: planned.expected_row },
         CallName::Remember => Write::Remember(*values.first()?),
-        CallName::Tail | CallName::Follow | CallName::Row | CallName::Recall => return None,
+        CallName::Tail
+        | CallName::Follow
+        | CallName::Row
+        | CallName::Recall
+        | CallName::ListSessions
+        | CallName::ListMemories
+        | CallName::Search => return None,
     })
 }

@@ -148,6 +148,14 @@ mod tests {
     }
 
     #[test]
+    fn scoped_write_does_not_adopt_session_without_owner() {
+        let unscoped = make_operation(make_append(&[7]), 0, 1);
+        let caller = Some(Owner::Ada);
+        let scoped = Operation { caller, ..make_operation(make_append(&[8]), 2, 3) };
+        assert!(find_violation(&[unscoped, scoped]).is_some());
+    }
+
+    #[test]
     fn two_appends_at_one_cursor_cannot_both_succeed() {
         let appends = [1, 2].map(|value| {
             let write = Write::Append { values: vec![value], row: None, expected: Some([].into()) };

@@ -1,9 +1,10 @@
 //! `scripts/chaos`: several client processes make random calls on shared keys while faults are
-//! injected, and the history of each key is checked for linearizability.
+//! injected, and the history of each key is checked for linearizability and two invariants.
 
 mod driver;
 mod faults;
 mod history;
+mod invariants;
 mod linearizability;
 mod model;
 mod protocol;
@@ -32,7 +33,7 @@ use faults::{Environment, Fault, STATEMENT_TIMEOUT};
 use supervisor::WorkerHandle;
 pub(crate) use worker::run_worker;
 
-/// The `local_cache_bytes` of each worker: none, one that evicts all the time, and two that do not.
+/// The `local_cache_bytes` of the workers, in turn: none, one that evicts all the time, and two that do not.
 const LOCAL_CACHE_SIZES: [usize; 4] = [0, 256 << 10, 8 << 20, 8 << 20];
 const DEFAULT_SECONDS: u64 = 600;
 
@@ -56,16 +57,20 @@ pub(crate) struct Options {
     /// Only these faults [default: all, in turn]
     #[arg(long, value_delimiter = ',')]
     faults: Vec<Fault>,
-    /// Run this script as two of the four workers; crates/lab/src/chaos/protocol.rs has the protocol
-    #[arg(long, value_name = "SCRIPT")]
-    worker: Option<PathBuf>,
+    /// Run this script as two workers, beside two Rust ones. It can be repeated;
+    /// crates/lab/src/chaos/protocol.rs has the protocol
+    #[arg(long = "worker", value_name = "SCRIPT")]
+    worker_scripts: Vec<PathBuf>,
+    /// Do not stop at the first violation
+    #[arg(long)]
+    keep_going: bool,
     /// The number of keys that get calls at the same time
     #[arg(long, default_value_t = 24, value_parser = clap::value_parser!(u16).range(1..))]
     keys: u16,
     /// Print memory usage at this interval
     #[arg(long, value_name = "SECONDS")]
     memory: Option<u64>,
-    /// Read at the cached level, which the check should detect
+    /// Check cached reads as if they were strict, which should fail
     #[arg(long)]
     cached: bool,
     /// Make retried appends store their entries twice, which the check should detect
@@ -75,14 +80,15 @@ pub(crate) struct Options {
 
 impl Options {
     pub(crate) async fn run_checker(self) -> Result<()> {
-        let mut environment = Environment::start(LOCAL_CACHE_SIZES.len());
-        let mut config = Config::new(environment.postgres.get_url());
+        let worker_count = 2 + 2 * self.worker_scripts.len().max(1);
+        let mut environment = Environment::start(worker_count);
+        let mut config = Config::new(environment.postgres.primary.get_url());
         (config.local_cache_bytes, config.statement_timeout) = (0, Duration::from_secs(30));
         let reference_client = Client::connect(config).await?;
         if self.plant_bug {
-            Postgres::run_sql(&environment.postgres.get_url(), PLANT_BUG_SQL);
+            Postgres::run_sql(&environment.postgres.primary.get_url(), PLANT_BUG_SQL);
         }
-        let (workers, supervisors): (Vec<_>, Vec<_>) = (0..LOCAL_CACHE_SIZES.len())
+        let (workers, supervisors): (Vec<_>, Vec<_>) = (0..worker_count)
             .map(|index| Ok(WorkerHandle::new(self.build_worker_command(&environment, index)?)))
             .collect::<Result<_>>()?;
 
@@ -120,17 +126,20 @@ impl Options {
     }
 
     fn build_worker_command(&self, environment: &Environment, index: usize) -> Result<Command> {
-        let mut command = match &self.worker {
-            Some(script) if index % 2 == 1 => crate::system::build_script_command(script)?,
-            _ => crate::system::build_subcommand("chaos-worker")?,
+        let script = (index / 2).checked_sub(1).and_then(|index| self.worker_scripts.get(index));
+        let mut command = match script {
+            Some(script) => crate::system::build_script_command(script)?,
+            None => crate::system::build_subcommand("chaos-worker")?,
         };
-        let proxies = &environment.proxies[index];
+        let (database_url, redis_url) = environment.get_worker_urls(index);
+        let size_index =
+            (index + self.seed as usize % LOCAL_CACHE_SIZES.len()) % LOCAL_CACHE_SIZES.len();
         let options = json!({
-            "database_url": proxies.postgres.rewrite_url(&environment.postgres.get_url()),
-            "redis_url": proxies.redis.rewrite_url(&environment.redis.get_url()),
+            "database_url": database_url,
+            "redis_url": redis_url,
             "ttl_seconds": 10,
             "pool_size": 8,
-            "local_cache_bytes": LOCAL_CACHE_SIZES[index],
+            "local_cache_bytes": LOCAL_CACHE_SIZES[size_index],
             "statement_timeout": STATEMENT_TIMEOUT.as_secs_f64(),
         });
         command.arg(options.to_string());
@@ -153,7 +162,7 @@ impl Options {
             rng.shuffle(&mut faults);
             for fault in &faults {
                 std::thread::sleep(Duration::from_millis(rng.u64(150..350)));
-                if state.violation_count.load(Relaxed) > 0 {
+                if !self.keep_going && !state.violation_counts.lock().is_empty() {
                     return Ok(fault_counts);
                 }
                 environment.inject_fault(*fault, workers, state, rng)?;
@@ -186,8 +195,8 @@ fn print_summary(
     fault_counts: &BTreeMap<Fault, u64>,
     seconds: f64,
 ) -> Result<()> {
-    let (checked_count, violation_count) =
-        (state.checked_call_count.load(Relaxed), state.violation_count.load(Relaxed));
+    let (checked_count, violation_counts) =
+        (state.checked_call_count.load(Relaxed), state.violation_counts.lock());
     println!("faults: {} {fault_counts:?}", fault_counts.values().sum::<u64>());
     println!(
         "checked calls: {checked_count} on {} keys, {:.0} per second",
@@ -201,8 +210,11 @@ fn print_summary(
     );
     let slowest_read_ms = state.slowest_read_micros.load(Relaxed) / 1000;
     println!("slowest read while Postgres was up: {slowest_read_ms} ms");
-    println!("keys with a violation: {violation_count}");
-    ensure!(violation_count == 0, "the history is not linearizable");
+    println!(
+        "keys with a violation: {} {violation_counts:?}",
+        violation_counts.values().sum::<u64>()
+    );
+    ensure!(violation_counts.is_empty(), "the history has violations");
     ensure!(checked_count > 0, "no call was checked");
     Ok(())
 }

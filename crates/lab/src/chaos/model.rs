@@ -17,8 +17,9 @@ pub(super) enum Owner {
 }
 
 impl Owner {
-    pub(super) fn get_name(self) -> String {
-        format!("{self:?}").to_lowercase()
+    /// Each key has its own owners, so that `erase_owner` and a scoped listing involve one key.
+    pub(super) fn format_name(self, key: &str) -> String {
+        format!("{key}{self:?}")
     }
 }
 
@@ -37,6 +38,8 @@ pub(super) enum Write {
     SetOwner(Owner),
     SetRow { row: u64, expected: Option<u64> },
     Remember(u64),
+    Update(u64),
+    SetMemoryOwner(Owner),
 }
 
 /// What a result says about the state.
@@ -58,13 +61,17 @@ pub(super) enum Observation {
     DiffersFrom(Prefix),
     Row(Option<u64>),
     RowDiffersFrom(u64),
-    /// The state has an owner other than this one.
+    /// The key exists, and has another owner or none.
     NotOwnedBy(Owner),
+    /// The session exists, with this row.
+    Listed(Option<u64>),
+    /// The key does not exist in this scope.
+    Unlisted(Option<Owner>),
 }
 
 impl State {
     fn permits_caller(&self, caller: Option<Owner>) -> bool {
-        caller.zip(self.owner).is_none_or(|(caller, owner)| caller == owner)
+        caller.is_none() || !self.exists || caller == self.owner
     }
 
     pub(super) fn satisfies(&self, observation: &Observation, caller: Option<Owner>) -> bool {
@@ -83,6 +90,8 @@ impl State {
                 Observation::Row(row) => self.row == *row,
                 Observation::RowDiffersFrom(row) => self.row != Some(*row),
                 Observation::NotOwnedBy(owner) => !self.permits_caller(Some(*owner)),
+                Observation::Listed(row) => self.exists && self.row == *row,
+                Observation::Unlisted(scope) => !self.exists || !self.permits_caller(*scope),
             }
     }
 
@@ -96,6 +105,7 @@ impl State {
             }
             Write::Erase { result: Some(has_existed) } => *has_existed == self.exists,
             Write::SetRow { expected: Some(row), .. } => self.row == Some(*row),
+            Write::Update(_) | Write::SetMemoryOwner(_) => self.exists,
             _ => true,
         };
         if !is_possible || !self.permits_caller(caller) {
@@ -116,9 +126,9 @@ impl State {
                 next.values.splice(..prefix.len(), values.iter().copied());
             }
             Write::Erase { .. } => next = Self::default(),
-            Write::SetOwner(owner) => next.owner = Some(*owner),
+            Write::SetOwner(owner) | Write::SetMemoryOwner(owner) => next.owner = Some(*owner),
             Write::SetRow { row, .. } => next.row = Some(*row),
-            Write::Remember(value) => next.values = vec![*value],
+            Write::Remember(value) | Write::Update(value) => next.values = vec![*value],
         }
         Some(next)
     }

@@ -14,7 +14,7 @@
 //! 0, 3,000 if it is 1 to 8, and else none. Any other text that a call returns is reported as 0.
 //! A cursor is sent as a JSON string that holds its text.
 //!
-//! Session calls use a new handle for `key`, which acts for `owner` if the request has one.
+//! A request with an `owner` uses `client.with_owner(owner)`, and a session call a new handle for `key`.
 //!
 //! | `call` | Client call | Response fields |
 //! |---|---|---|
@@ -29,9 +29,15 @@
 //! | `set_owner` | `set_owner(new_owner)` | |
 //! | `set_row` | `set_row(row, expected_version = version)`; the last is optional | |
 //! | `row` | `row()`: cached if `cached`, else strict | `values` and `version`, if there is a row |
-//! | `remember` | `remember(values[0], id = key, owner = owner)` | |
+//! | `list_sessions` | `sessions(prefix = prefix)`; `prefix` is optional | `ids`, and the rows as `values` |
+//! | `remember` | `remember(values[0], id = key)` | |
+//! | `update` | `update(key, values[0])` | |
 //! | `recall` | `recall(key)`: cached if `cached`, else strict | `values`, with one value or none |
 //! | `forget` | `forget(key)` | `existed` |
+//! | `set_memory_owner` | `set_memory_owner(key, new_owner)` | |
+//! | `list_memories` | `memories(prefix = prefix)` | `ids`, `values` |
+//! | `search` | `search_memories("padding", prefix = prefix)` | `ids`, `values` |
+//! | `erase_owner` | `erase_owner(owner)`, on the client without a scope | `existed`, if it erased anything |
 //!
 //! ```text
 //! > {"id":7,"call":"append","key":"session-3","owner":"ada","values":[41,42]}
@@ -62,9 +68,26 @@ pub(super) enum CallName {
     SetOwner,
     SetRow,
     Row,
+    ListSessions,
     Remember,
+    Update,
     Recall,
     Forget,
+    SetMemoryOwner,
+    ListMemories,
+    Search,
+    EraseOwner,
+}
+
+impl CallName {
+    pub(super) fn is_erasure(self) -> bool {
+        matches!(self, Self::Clear | Self::Erase | Self::Forget | Self::EraseOwner)
+    }
+
+    /// Whether it is a read that takes a level.
+    pub(super) fn has_read_level(self) -> bool {
+        matches!(self, Self::Tail | Self::Row | Self::Recall)
+    }
 }
 
 /// One call. A field that does not apply is left out.
@@ -79,6 +102,8 @@ pub(super) struct Request {
     pub(super) owner: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) new_owner: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) prefix: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) values: Vec<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -102,6 +127,9 @@ pub(super) struct Request {
 pub(super) struct Response {
     /// The `id` of the request.
     pub(super) id: u64,
+    /// The ids of the listed sessions or memories.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) ids: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) values: Vec<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -4,7 +4,8 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use agemem_client::{
-    AppendOptions, Client, ClientOptions, Cursor, Error, Freshness, Level, NewMemory,
+    AppendOptions, Client, ClientOptions, Cursor, Error, Freshness, Level, MemoryFilter,
+    MemoryUpdate, NewMemory, SessionFilter,
 };
 use anyhow::Result;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -61,14 +62,17 @@ pub(super) async fn execute_request(client: &Client, request: &Request) -> Respo
 }
 
 async fn call_client(
-    client: &Client,
+    unscoped: &Client,
     request: &Request,
     response: &mut Response,
 ) -> agemem_client::Result<()> {
-    let mut session = client.session(&request.key)?;
-    if let Some(owner) = &request.owner {
-        session = session.with_owner(owner)?;
-    }
+    let client = match &request.owner {
+        Some(owner) => &unscoped.with_owner(owner)?,
+        None => unscoped,
+    };
+    let session = client.session(&request.key)?;
+    let (new_owner, prefix) =
+        (request.new_owner.as_deref().unwrap_or_default(), request.prefix.clone());
     let cursor = request.cursor.as_deref().map(str::parse::<Cursor>).transpose()?;
     let require_cursor = || cursor.as_ref().ok_or(Error::Invalid("cursor is required".into()));
     let (mut entries, row) =
@@ -99,9 +103,7 @@ async fn call_client(
         CallName::Truncate => _ = session.truncate(require_cursor()?).await?,
         CallName::Replace => _ = session.replace(require_cursor()?, entries).await?,
         CallName::Erase => response.existed = Some(session.erase().await?),
-        CallName::SetOwner => {
-            session.set_owner(request.new_owner.as_deref().unwrap_or_default()).await?;
-        }
+        CallName::SetOwner => _ = session.set_owner(new_owner).await?,
         CallName::SetRow => {
             session.set_row(row.unwrap_or_default().as_bytes(), request.version).await?;
         }
@@ -111,16 +113,41 @@ async fn call_client(
                 response.version = Some(row.version);
             }
         }
+        CallName::ListSessions => {
+            for info in client.sessions(&SessionFilter { prefix, ..Default::default() }).await? {
+                response.ids.push(info.id);
+                response.values.extend(info.row.map(|row| decode_value(&row.json)));
+            }
+        }
         CallName::Remember => {
-            let (id, owner) = (Some(request.key.clone()), request.owner.clone());
-            let content = entries.next().unwrap_or_default();
-            client.remember(NewMemory { id, owner, ..NewMemory::new(content) }).await?;
+            let (id, content) = (Some(request.key.clone()), entries.next().unwrap_or_default());
+            client.remember(NewMemory { id, ..NewMemory::new(content) }).await?;
+        }
+        CallName::Update => {
+            let update = MemoryUpdate { content: entries.next(), ..Default::default() };
+            client.update(&request.key, &update).await?;
         }
         CallName::Recall => {
             let memory = client.recall(&request.key, freshness).await?;
             response.values.extend(memory.map(|memory| decode_value(memory.content.as_bytes())));
         }
         CallName::Forget => response.existed = Some(client.forget(&request.key).await?),
+        CallName::SetMemoryOwner => _ = client.set_memory_owner(&request.key, new_owner).await?,
+        CallName::ListMemories | CallName::Search => {
+            let filter = MemoryFilter { prefix, ..Default::default() };
+            let memories = match request.call {
+                CallName::Search => client.search_memories("padding", &filter).await?,
+                _ => client.list(&filter).await?,
+            };
+            for memory in memories {
+                response.values.push(decode_value(memory.content.as_bytes()));
+                response.ids.push(memory.id);
+            }
+        }
+        CallName::EraseOwner => {
+            let erased = unscoped.erase_owner(request.owner.as_deref().unwrap_or_default()).await?;
+            response.existed = Some(erased.sessions + erased.memories > 0);
+        }
     }
     Ok(())
 }

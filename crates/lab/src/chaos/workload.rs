@@ -26,35 +26,46 @@ pub(super) enum KeyKind {
     Session,
     /// A session that is never rewritten, so that retries of appends succeed and it grows long.
     AppendOnly,
-    /// A session that only Ada writes. Bob reads it at every level, and must see nothing.
-    Private,
     Memory,
 }
 
 impl KeyKind {
-    pub(super) fn choose_random(rng: &mut Rng) -> Self {
-        let weights =
-            [(Self::Session, 4), (Self::AppendOnly, 2), (Self::Private, 1), (Self::Memory, 2)];
-        choose_weighted(&weights, rng)
+    fn choose_random(rng: &mut Rng) -> Self {
+        choose_weighted(&[(Self::Session, 5), (Self::AppendOnly, 2), (Self::Memory, 3)], rng)
+    }
+
+    pub(super) fn get_erasure(self) -> CallName {
+        if self == Self::Memory { Forget } else { Erase }
     }
 
     fn get_call_weights(self) -> &'static [(CallName, u32)] {
         match self {
-            Self::Session | Self::Private => &[
+            Self::Session => &[
                 (Tail, 130),
                 (Append, 36),
                 (Row, 8),
                 (SetRow, 5),
+                (ListSessions, 4),
                 (Follow, 3),
                 (Pop, 3),
                 (Truncate, 3),
                 (Replace, 3),
                 (Clear, 1),
                 (Erase, 1),
+                (EraseOwner, 1),
                 (SetOwner, 1),
             ],
             Self::AppendOnly => &[(Tail, 150), (Append, 40), (Row, 4), (SetRow, 2), (Follow, 4)],
-            Self::Memory => &[(Recall, 16), (Remember, 3), (Forget, 1)],
+            Self::Memory => &[
+                (Recall, 64),
+                (Remember, 10),
+                (ListMemories, 3),
+                (Search, 3),
+                (Update, 3),
+                (Forget, 3),
+                (EraseOwner, 1),
+                (SetMemoryOwner, 1),
+            ],
         }
     }
 }
@@ -77,20 +88,22 @@ pub(super) struct Snapshot {
 }
 
 /// A request, with what its cursor and version stand for.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct PlannedCall {
     pub(super) request: Request,
     pub(super) caller: Option<Owner>,
     pub(super) new_owner: Option<Owner>,
     pub(super) snapshot: Option<Rc<Snapshot>>,
     pub(super) expected_row: Option<u64>,
+    /// `None` for the reference client.
+    pub(super) worker_index: Option<usize>,
 }
 
 impl PlannedCall {
     pub(super) fn new(call: CallName, key: &str) -> Self {
         let request =
             Request { id: generate_number(), call, key: key.into(), ..Request::default() };
-        Self { request, caller: None, new_owner: None, snapshot: None, expected_row: None }
+        Self { request, ..Self::default() }
     }
 
     pub(super) fn with_values(mut self, value_count: usize) -> Self {
@@ -103,8 +116,14 @@ pub(super) struct Workload {
     pub(super) key: String,
     pub(super) kind: KeyKind,
     pub(super) rng: Rng,
-    /// Whether reads of the current state use the cached level.
+    /// Whether every read uses the cached level, and is checked as if it were strict.
     pub(super) reads_cached: bool,
+    /// The scope of most calls.
+    main_caller: Option<Owner>,
+    /// Whether only `main_caller` writes, so that no other owner may ever get a value.
+    is_private: bool,
+    /// Whether a write was just aborted, which an erasure then often follows.
+    pub(super) has_aborted_write: bool,
     /// What the latest read of the whole history returned, to any worker.
     pub(super) snapshot: Option<Rc<Snapshot>>,
     /// The version and the value of the row that was read last.
@@ -112,31 +131,52 @@ pub(super) struct Workload {
 }
 
 impl Workload {
+    pub(super) fn new(mut rng: Rng, reads_cached: bool) -> Self {
+        let kind = KeyKind::choose_random(&mut rng);
+        Self {
+            // With the final dot, no key is a prefix of another.
+            key: format!("{kind:?}-{}.", generate_number()),
+            kind,
+            reads_cached,
+            main_caller: rng.bool().then_some(Owner::Ada),
+            is_private: rng.u8(..3) == 0,
+            has_aborted_write: false,
+            snapshot: None,
+            row: None,
+            rng,
+        }
+    }
+
     pub(super) fn plan_call(&mut self) -> PlannedCall {
         let rng = &mut self.rng;
         let has_entries = self.snapshot.as_ref().is_some_and(|read| !read.values.is_empty());
-        let call = match choose_weighted(self.kind.get_call_weights(), rng) {
+        let mut weights = self.kind.get_call_weights().to_vec();
+        if std::mem::take(&mut self.has_aborted_write) && self.kind != KeyKind::AppendOnly {
+            weights.retain(|(call, _)| call.is_erasure());
+        }
+        let call = match choose_weighted(&weights, rng) {
             Follow | Truncate if self.snapshot.is_none() => Tail,
             Replace if !has_entries => Tail,
-            SetOwner if self.kind == KeyKind::Private => Tail,
+            SetOwner if self.is_private => Tail,
+            SetMemoryOwner if self.is_private => Recall,
             call => call,
         };
         let value_count = match call {
             Append if rng.u32(..400) == 0 => LARGE_APPEND_ENTRIES,
             Append => [1, 1, 1, 2, 3, 4][rng.usize(..6)],
             Replace => rng.usize(..=2),
-            Remember => 1,
+            Remember | Update => 1,
             _ => 0,
         };
         let mut planned = PlannedCall::new(call, &self.key).with_values(value_count);
         let (ada, bob) = (Some(Owner::Ada), Some(Owner::Bob));
-        planned.caller = match (self.kind, call) {
-            (_, Recall | Forget) => None,
-            (KeyKind::Private, Tail | Row) => choose_weighted(&[(ada, 3), (bob, 1)], rng),
-            (KeyKind::Private, _) => ada,
-            _ => choose_weighted(&[(None, 14), (ada, 5), (bob, 1)], rng),
+        let is_listing = matches!(call, ListSessions | ListMemories | Search);
+        planned.caller = match call {
+            EraseOwner => choose_weighted(&[(ada, 5), (bob, 1)], rng),
+            SetOwner | SetMemoryOwner => choose_weighted(&[(None, 7), (ada, 1)], rng),
+            _ if self.is_private && !is_listing && !call.has_read_level() => self.main_caller,
+            _ => choose_weighted(&[(self.main_caller, 13), (None, 3), (ada, 2), (bob, 2)], rng),
         };
-        let is_intruder = self.kind == KeyKind::Private && planned.caller == bob;
         let uses_snapshot = match call {
             Follow | Truncate | Replace => true,
             Append | Tail => rng.u32(..6) == 0,
@@ -148,18 +188,20 @@ impl Workload {
             Append => request.row = (rng.u32(..8) == 0).then(generate_number),
             Tail => request.limit = [Some(1), Some(8), None][rng.usize(..3)],
             Follow => request.limit = Some(rng.usize(1..=MAX_FOLLOWED_ENTRIES)),
-            SetOwner => planned.new_owner = choose_weighted(&[(ada, 3), (bob, 1)], rng),
+            SetOwner | SetMemoryOwner => {
+                planned.new_owner = choose_weighted(&[(ada, 3), (bob, 1)], rng)
+            }
             SetRow => {
                 request.row = Some(generate_number());
                 (request.version, planned.expected_row) = self.row.filter(|_| rng.bool()).unzip();
             }
             _ => {}
         }
-        request.cached = matches!(call, Tail | Row | Recall)
-            && (self.reads_cached || (is_intruder && rng.bool()));
+        request.cached = call.has_read_level() && (self.reads_cached || rng.u8(..5) == 0);
+        request.prefix = (is_listing && planned.caller.is_none()).then(|| self.key.clone());
         request.cursor = planned.snapshot.as_ref().map(|snapshot| snapshot.cursor.clone());
-        request.owner = planned.caller.map(Owner::get_name);
-        request.new_owner = planned.new_owner.map(Owner::get_name);
+        request.owner = planned.caller.map(|owner| owner.format_name(&self.key));
+        request.new_owner = planned.new_owner.map(|owner| owner.format_name(&self.key));
         planned
     }
 }
