@@ -220,6 +220,10 @@ impl Environment {
             }
         }
         record_fault_end(get_monotonic_micros());
+        if fault == Fault::PromoteStoppedStandby {
+            self.postgres.standby = self.postgres.primary.start_standby();
+            self.postgres.primary.set_parameter("synchronous_standby_names", "*");
+        }
         Ok(())
     }
 
@@ -241,8 +245,6 @@ impl Environment {
         std::mem::swap(primary, standby);
         primary.set_parameter("synchronous_standby_names", "");
         Postgres::run_sql(&url, "select pg_promote()");
-        *standby = primary.start_standby();
-        primary.set_parameter("synchronous_standby_names", "*");
     }
 
     fn promote_lagging_replica(&mut self, lag: Duration) {
