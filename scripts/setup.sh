@@ -53,14 +53,15 @@ build_release() {
     cargo build --release --locked --workspace
 }
 
-# Prints the path of a server from conda-forge: `redis-server=8` or `valkey-server=9`.
+# Prints the path of a server from conda-forge: install_conda_server NAME=VERSION [PROGRAM]
 install_conda_server() {
     local prefix=$cache/${1/=/-}
-    if [[ ! -x $prefix/bin/${1%=*} ]]; then
+    local program=$prefix/bin/${2:-${1%=*}}
+    if [[ ! -x $program ]]; then
         command -v micromamba >/dev/null || exit_with_error "Install micromamba, which fetches $1, and run this again."
         micromamba create -q -y -p "$prefix" -c conda-forge "$1" >&2
     fi
-    echo "$prefix/bin/${1%=*}"
+    echo "$program"
 }
 
 # Enters a virtual environment that has the development tools.

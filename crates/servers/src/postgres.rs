@@ -11,8 +11,12 @@ use crate::process::{
     ServerProcess, TempDirectory, build_unprivileged_command, find_free_port, run_command,
 };
 
-/// A program of the newest Postgres in Debian's layout, or else of the one on the `PATH`.
+/// A program in the directory `AGEMEM_POSTGRES_BIN`, or else of the newest Postgres in Debian's
+/// layout, or else on the `PATH`.
 pub fn find_postgres_program(name: &str) -> PathBuf {
+    if let Some(directory) = std::env::var_os("AGEMEM_POSTGRES_BIN") {
+        return PathBuf::from(directory).join(name);
+    }
     let installations = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
     let newest = installations
         .filter_map(|entry| Some((entry.file_name().to_str()?.parse::<u32>().ok()?, entry.path())))
