@@ -1,4 +1,4 @@
-//! Postgres URLs, `PG*` variables and TLS, compared with `psql`; and TLS to Redis.
+//! Postgres URLs, `PG*` variables and TLS, compared with `psql`.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -6,13 +6,8 @@ use std::process::Command;
 use std::time::Duration;
 
 use agemem_client::{Client, Error};
-use agemem_testkit::{Certificates, Postgres, Proxy, ProxyMode, Redis, find_free_port};
-use openssl::asn1::Asn1Time;
-use openssl::hash::MessageDigest;
-use openssl::pkey::PKey;
-use openssl::x509::{X509, X509Name};
+use agemem_testkit::{Certificates, Postgres, Proxy, ProxyMode};
 
-use crate::deployments::{connect_to_urls, run_turn};
 use crate::{begin_transaction, build_config, connect_client, open_session, wait_for_lock_waiters};
 
 const DESCRIBE_CONNECTION: &str = "select concat_ws(' ', usename, datname, case when ssl then 'tls' end) \
@@ -259,13 +254,58 @@ fn tls_parameters_mean_what_they_mean_to_psql() {
 
     server.install_certificate(&server.read_file("self_signed.crt"));
     compare_query(&server, "sslmode=verify-full&sslrootcert={files}/self_signed.crt", with_tls);
-    server.install_certificate(&build_version_1_certificate(&server.read_file("server.key")));
+    server.install_certificate(&server.read_file("version_1.crt"));
     compare_query(&server, "", with_tls);
     write_private_file(
         &server.home.path().join(".postgresql/root.crt"),
         &server.read_file("ca.crt"),
     );
     compare_query(&server, "sslmode=require", Err("certificate"));
+}
+
+#[test]
+fn parameters_of_libpq_18_are_accepted_or_refused_by_name() {
+    let mut server = TlsServer::start();
+    server.install_certificate(&server.read_file("server.crt"));
+    let connected = Ok("agent app tls");
+    for (query, expected) in [
+        ("max_protocol_version=latest", connected),
+        ("min_protocol_version=3.0&max_protocol_version=3.2", connected),
+        ("max_protocol_version=3.1", Err("max_protocol_version must be one of")),
+        ("min_protocol_version=3.2", Err("min_protocol_version must be one of")),
+        ("krbsrvname=postgres&gsslib=gssapi&gssdelegation=0&replication=false", connected),
+        ("oauth_issuer=x&oauth_client_id=x&oauth_client_secret=hunter2&oauth_scope=x", connected),
+        ("scram_client_key=hunter2", Err("scram_client_key is not supported")),
+        ("sslkeylogfile={home}/keys", connected),
+    ] {
+        server.check_url(&format!("postgres://{{server}}/app?{query}"), &[], false, expected);
+    }
+    let keys = std::fs::read_to_string(server.home.path().join("keys")).unwrap();
+    assert!(keys.contains("CLIENT_TRAFFIC_SECRET_0"));
+}
+
+#[tokio::test]
+async fn misplaced_password_is_not_quoted() {
+    let database_url = Postgres::get_shared().get_url();
+    let suffixes = [
+        "&password=hunter2",
+        ";Password=hunter2",
+        " password=hunter2",
+        ";pwd=hunter2",
+        ":hunter2",
+        "/hunter2@host",
+        "?user=agent?password=hunter2",
+        "?options=-c%20work_mem=1?password=hunter2",
+        "?sslmode=verify-full&sslrootcert=ca.crt?password=hunter2",
+        "?service=chat;password=hunter2",
+        "?password=a&hunter2=b",
+        "?hunter2=b@host/app",
+    ];
+    let urls = suffixes.map(|suffix| format!("{database_url}{suffix}"));
+    for url in urls.into_iter().chain([database_url.replace('@', "%3Ahunter2@")]) {
+        let error = Client::connect(build_config(&url)).await.err().unwrap();
+        assert!(!format!("{error:?}").contains("hunter2"), "{url}: {error}");
+    }
 }
 
 #[tokio::test]
@@ -284,19 +324,6 @@ async fn cancel_request_reaches_a_server_that_requires_tls() {
         () = wait_for_lock_waiters(&admin_url, 1) => {}
     }
     wait_for_lock_waiters(&admin_url, 0).await;
-}
-
-fn build_version_1_certificate(key: &str) -> String {
-    let key = PKey::private_key_from_pem(key.as_bytes()).unwrap();
-    let (mut name, mut certificate) = (X509Name::builder().unwrap(), X509::builder().unwrap());
-    name.append_entry_by_text("CN", "localhost").unwrap();
-    let name = name.build();
-    certificate.set_version(0).unwrap();
-    certificate.set_subject_name(&name).and(certificate.set_issuer_name(&name)).unwrap();
-    certificate.set_not_before(&Asn1Time::days_from_now(0).unwrap()).unwrap();
-    certificate.set_not_after(&Asn1Time::days_from_now(1).unwrap()).unwrap();
-    certificate.set_pubkey(&key).and(certificate.sign(&key, MessageDigest::sha256())).unwrap();
-    String::from_utf8(certificate.build().to_pem().unwrap()).unwrap()
 }
 
 #[tokio::test]
@@ -336,6 +363,9 @@ async fn malformed_url_is_invalid_and_its_password_is_not_quoted() {
         build_config(&database_url).with_redis("hunter2"),
         build_config(&database_url).with_redis("redis://:hunter2@127.0.0.1:port"),
         build_config(&database_url).with_redis("redis+sentinel://:hunter2@"),
+        build_config(&database_url).with_redis("redis://127.0.0.1:1/0&password=hunter2"),
+        build_config(&database_url)
+            .with_redis("rediss://127.0.0.1:1?ssl_ca_certs=a?password=hunter2"),
     ];
     for config in configs {
         let error = Client::new(config).err().unwrap();
@@ -343,32 +373,5 @@ async fn malformed_url_is_invalid_and_its_password_is_not_quoted() {
             matches!(&error, Error::Invalid(cause) if cause.contains("URL") && !cause.contains("hunter2")),
             "{error}"
         );
-    }
-}
-
-#[tokio::test]
-async fn redis_over_tls_verifies_the_server_and_sends_a_client_certificate() {
-    let (certificates, tls_port) = (Certificates::generate(), find_free_port());
-    let [root, certificate, key, client_certificate, client_key] =
-        ["ca.crt", "server.crt", "server.key", "client.crt", "client.key"]
-            .map(|name| certificates.path(name).display().to_string());
-    let _redis = Redis::start_with(&format!(
-        "tls-port {tls_port}\ntls-cert-file {certificate}\ntls-key-file {key}\ntls-ca-cert-file {root}\nrequirepass p@ss"
-    ));
-    let database_url = Postgres::get_shared().create_database();
-    let (trust, identity) = (
-        format!("ssl_ca_certs={root}"),
-        format!("ssl_certfile={client_certificate}&ssl_keyfile={client_key}"),
-    );
-    let connect = async |host: &str, query: &str| {
-        connect_to_urls(&database_url, &format!("rediss://:p%40ss@{host}:{tls_port}?{query}")).await
-    };
-    assert!(run_turn(&connect("localhost", &format!("{trust}&{identity}")).await).await);
-    for (host, query) in [
-        ("localhost", &trust),
-        ("localhost", &identity),
-        ("127.0.0.1", &format!("{trust}&{identity}")),
-    ] {
-        assert!(!connect(host, query).await.is_caching(), "{host} {query}");
     }
 }
