@@ -1,12 +1,14 @@
 """Copies every session of the Agents SDK's `SQLAlchemySession` or `RedisSession` into agemem.
 
-Set DATABASE_URL, and run: python migrate_sdk_sessions.py SOURCE_URL
+Set DATABASE_URL, and run: python migrate_sdk_sessions.py SOURCE_URL [--owners FILE]
 SOURCE_URL is the URL that the SDK's store was given. The source is only read.
 """
 
+import argparse
 import asyncio
-import sys
+import json
 from collections.abc import AsyncIterator
+from pathlib import Path
 
 from agents.extensions.memory import RedisSession, SQLAlchemySession
 from agents.memory import Session
@@ -46,14 +48,23 @@ async def copy_session(source: Session, client: agemem.AsyncClient) -> None:
         await client.session(source.session_id).append(entries[start : start + BATCH_SIZE])
 
 
-async def main(source_url: str) -> None:
+async def main(source_url: str, owners: dict[str, str] | None) -> None:
     is_redis = source_url.startswith(("redis://", "rediss://"))
     list_sessions = list_redis_sessions if is_redis else list_sqlalchemy_sessions
     async with agemem.AsyncClient(statement_timeout=60) as client:
         async for source in list_sessions(source_url):
+            if owners is not None:
+                if source.session_id not in owners:
+                    raise SystemExit(f"--owners has no owner for session {source.session_id!r}")
+                await client.session(source.session_id).set_owner(owners[source.session_id])
             await copy_session(source, client)
             print(f"copied {source.session_id}")
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source_url")
+    parser.add_argument("--owners", type=Path, help="a JSON object of session ids and their owners")
+    arguments = parser.parse_args()
+    owners_path: Path | None = arguments.owners
+    asyncio.run(main(arguments.source_url, json.loads(owners_path.read_bytes()) if owners_path else None))

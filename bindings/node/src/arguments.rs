@@ -98,7 +98,8 @@ fn convert_value(value: Unknown, depth: usize) -> Fallible<Value> {
 fn convert_fields(pairs: &Array, depth: usize) -> Fallible<Vec<(String, Value)>> {
     let convert_pair = |index: u32| {
         let name = convert_text(pairs.get_element(2 * index)?);
-        let name = name.map_err(|_| ArgumentError::WrongType("an argument has a nested array".into()))?;
+        let name =
+            name.map_err(|_| ArgumentError::WrongType("an argument has a nested array".into()))?;
         Ok((name, convert_value(pairs.get_element(2 * index + 1)?, depth)?))
     };
     (0..pairs.len() / 2).map(convert_pair).collect()

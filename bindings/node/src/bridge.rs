@@ -129,7 +129,12 @@ impl Bridge {
 
     /// A handle in a narrower scope, or to a session.
     #[napi(catch_unwind)]
-    pub fn derive_handle(&self, env: &Env, client: &External<Handle>, arguments: Array) -> Result<External<Handle>> {
+    pub fn derive_handle(
+        &self,
+        env: &Env,
+        client: &External<Handle>,
+        arguments: Array,
+    ) -> Result<External<Handle>> {
         self.run_with_hooks(env, |_| {
             let Scope { source, path } = client.get_scope()?;
             let path = path.extend_path(convert_arguments(&arguments)?)?;

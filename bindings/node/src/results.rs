@@ -29,7 +29,9 @@ impl<'env> ResultConverter<'_, 'env> {
         let env = self.hooks.env;
         let parse_json = |json: &str| self.hooks.get_hook("parseJson")?.call(json);
         Ok(match value {
-            Value::Null | Value::Unsupported(_) | Value::NewEntries(_) | Value::Fields(_) => Null.into_unknown(env),
+            Value::Null | Value::Unsupported(_) | Value::NewEntries(_) | Value::Fields(_) => {
+                Null.into_unknown(env)
+            }
             Value::Bool(flag) => flag.into_unknown(env),
             Value::Integer(number) => number.into_unknown(env),
             Value::Float(number) => number.into_unknown(env),

@@ -72,7 +72,7 @@ test("memories are listed, searched, archived and warmed", async (t) => {
 
 test("rememberMany, renewMemories and listMemoryPrefixes work on several memories", async (t) => {
   const client = createClient(t);
-  await client.remember("old", { id: "old" });
+  await client.remember("old", { id: "old", owner: "ada" });
   const memories = ["a/1", "a/2", "b/1"].map((id, n) => ({
     id,
     content: "tea",

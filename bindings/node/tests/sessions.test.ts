@@ -103,7 +103,8 @@ test("follow yields appended entries until an abort or a rewrite", async (t) => 
 });
 
 test("pop, truncate, replace and fork rewrite a history", async (t) => {
-  const session = createClient(t).session("s", { owner: "ada" });
+  const client = createClient(t);
+  const session = client.session("s", { owner: "ada" });
   const at = await session.append([1, 2]);
   const expected = await session.append([3, 4]);
   assert.equal(String(await session.pop({ expected })), "4");
@@ -113,7 +114,7 @@ test("pop, truncate, replace and fork rewrite a history", async (t) => {
   await session.replace(at, ['"summary"']);
   assert.deepEqual(await session.items(), ["summary", 5]);
   assert.deepEqual([fork.id, fork.owner, await fork.items()], ["copy", "ada", [1, 2]]);
-  const transferred = await fork.setOwner("bob");
+  const transferred = await client.session("copy").setOwner("bob");
   await assert.rejects(fork.erase(), agemem.OwnerMismatchError);
   assert.deepEqual([await transferred.erase(), await transferred.pop()], [true, null]);
 });

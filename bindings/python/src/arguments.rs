@@ -20,7 +20,10 @@ fn convert_fields(fields: &Bound<PyDict>, depth: usize) -> PyResult<Vec<(String,
     let omitted = fields.py().Ellipsis();
     // A copy, since converting a number can run code that changes the dict.
     let given: Vec<_> = fields.iter().filter(|(_, value)| !value.is(&omitted)).collect();
-    given.iter().map(|(name, value)| Ok((name.extract()?, convert_argument(value, depth)?))).collect()
+    given
+        .iter()
+        .map(|(name, value)| Ok((name.extract()?, convert_argument(value, depth)?)))
+        .collect()
 }
 
 fn convert_argument(value: &Bound<PyAny>, depth: usize) -> PyResult<Value> {
@@ -43,9 +46,17 @@ fn convert_argument(value: &Bound<PyAny>, depth: usize) -> PyResult<Value> {
         Value::Float(value.extract()?)
     } else if let Ok(bytes) = value.cast::<PyBytes>() {
         Value::Bytes(Bytes::copy_from_slice(bytes.as_bytes()))
-    } else if let Ok(list) = value.cast::<PyList>() && depth < MAX_DEPTH {
-        Value::List(list.iter().map(|element| convert_argument(&element, depth + 1)).collect::<PyResult<_>>()?)
-    } else if let Ok(fields) = value.cast::<PyDict>() && depth == 1 {
+    } else if let Ok(list) = value.cast::<PyList>()
+        && depth < MAX_DEPTH
+    {
+        Value::List(
+            list.iter()
+                .map(|element| convert_argument(&element, depth + 1))
+                .collect::<PyResult<_>>()?,
+        )
+    } else if let Ok(fields) = value.cast::<PyDict>()
+        && depth == 1
+    {
         Value::Fields(convert_fields(fields, depth + 1)?)
     } else if let Ok(number) =
         value.extract::<i64>().map(Value::Integer).or_else(|_| value.extract().map(Value::Float))

@@ -14,13 +14,13 @@ use pyo3::types::PyDict;
 use tokio::runtime::Handle;
 
 use crate::arguments::convert_arguments;
+use crate::decode::PreparedItems;
 use crate::errors::{PyValue, convert_argument_error, convert_error};
+use crate::event_loop::{CompletionQueue, LoopPoller, schedule_poll};
 use crate::handle::{Handle as ReceiverHandle, prepare_closing};
+use crate::logging::log_warnings;
 use crate::results::convert_result;
 use crate::runtime::get_runtime;
-use crate::decode::PreparedItems;
-use crate::event_loop::{CompletionQueue, LoopPoller, schedule_poll};
-use crate::logging::log_warnings;
 
 /// How often a blocked thread checks for Ctrl-C.
 const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
@@ -109,11 +109,18 @@ impl Call {
 impl Call {
     /// The call `name` of the client's table, unstarted.
     #[new]
-    fn new(py: Python, handle: &ReceiverHandle, name: &str, arguments: &Bound<PyDict>) -> PyResult<Self> {
+    fn new(
+        py: Python,
+        handle: &ReceiverHandle,
+        name: &str,
+        arguments: &Bound<PyDict>,
+    ) -> PyResult<Self> {
         let arguments = convert_arguments(arguments)?;
         let (receiver, runtime) = handle.get_receiver(py)?;
         let prediction = receiver.predict_items(name, &arguments);
-        let future = receiver.prepare_call(name, arguments).map_err(|error| convert_argument_error(py, error))?;
+        let future = receiver
+            .prepare_call(name, arguments)
+            .map_err(|error| convert_argument_error(py, error))?;
         Ok(Self::from_future(runtime, future, prediction))
     }
 

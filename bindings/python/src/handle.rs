@@ -76,7 +76,9 @@ struct Scope {
 
 impl Scope {
     fn resolve_receiver(&self, py: Python) -> PyResult<Receiver> {
-        self.path.resolve_receiver(self.source.get_client(py)?).map_err(|error| convert_error(py, error))
+        self.path
+            .resolve_receiver(self.source.get_client(py)?)
+            .map_err(|error| convert_error(py, error))
     }
 }
 
@@ -129,7 +131,9 @@ impl Handle {
     /// A handle in a narrower scope, or to a session.
     fn derive_handle(&self, py: Python, arguments: &Bound<PyDict>) -> PyResult<Self> {
         let Scope { source, path } = self.get_scope(py)?;
-        let path = path.extend_path(convert_arguments(arguments)?).map_err(|error| convert_argument_error(py, error))?;
+        let path = path
+            .extend_path(convert_arguments(arguments)?)
+            .map_err(|error| convert_argument_error(py, error))?;
         Self::from_scope(py, Scope { source, path })
     }
 

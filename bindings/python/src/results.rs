@@ -29,19 +29,26 @@ fn get_result_class(py: Python, name: &'static str) -> PyResult<Arc<ResultClass>
     let class = py.import("agemem._results")?.getattr(name)?;
     let signature = py.import("inspect")?.call_method1("signature", (&class,))?;
     let parameters = signature.getattr("parameters")?.try_iter()?.map(|name| name?.extract());
-    let class = ResultClass { parameters: parameters.collect::<PyResult<_>>()?, class: class.unbind() };
+    let class =
+        ResultClass { parameters: parameters.collect::<PyResult<_>>()?, class: class.unbind() };
     Ok(CLASSES.lock().entry(name).or_insert(class.into()).clone())
 }
 
 /// Matches the fields to the constructor's parameters by name, without the cost of keywords.
-fn convert_record<'py>(py: Python<'py>, name: &'static str, mut fields: Vec<(&str, Value)>) -> PyValue<'py> {
+fn convert_record<'py>(
+    py: Python<'py>,
+    name: &'static str,
+    mut fields: Vec<(&str, Value)>,
+) -> PyValue<'py> {
     let ResultClass { class, parameters } = &*get_result_class(py, name)?;
     let get_position = |field: &str| parameters.iter().position(|parameter| parameter == field);
     let is_in_order = |fields: &[(&str, _)]| fields.iter().map(|(field, _)| *field).eq(parameters);
     if !is_in_order(&fields) {
         fields.sort_by_key(|(field, _)| get_position(field));
         if !is_in_order(&fields) {
-            return Err(PyTypeError::new_err(format!("{name} has other fields than the client returns")));
+            return Err(PyTypeError::new_err(format!(
+                "{name} has other fields than the client returns"
+            )));
         }
     }
     let values = fields.into_iter().map(|(_, value)| convert_result(py, value));
@@ -50,7 +57,9 @@ fn convert_record<'py>(py: Python<'py>, name: &'static str, mut fields: Vec<(&st
 
 pub(crate) fn convert_result(py: Python<'_>, value: Value) -> PyValue<'_> {
     match value {
-        Value::Null | Value::Unsupported(_) | Value::NewEntries(_) | Value::Fields(_) => Ok(py.None().into_bound(py)),
+        Value::Null | Value::Unsupported(_) | Value::NewEntries(_) | Value::Fields(_) => {
+            Ok(py.None().into_bound(py))
+        }
         Value::Bool(flag) => flag.into_bound_py_any(py),
         Value::Integer(number) => number.into_bound_py_any(py),
         Value::Float(number) => number.into_bound_py_any(py),
@@ -58,7 +67,7 @@ pub(crate) fn convert_result(py: Python<'_>, value: Value) -> PyValue<'_> {
         Value::Bytes(bytes) => Ok(PyBytes::new(py, &bytes).into_any()),
         Value::List(values) => {
             let values = values.into_iter().map(|value| convert_result(py, value));
-Ok(PyList::new(py, values.collect::<PyResult<Vec<_>>>()?)?.into_any())
+            Ok(PyList::new(py, values.collect::<PyResult<Vec<_>>>()?)?.into_any())
         }
         Value::Cursor(cursor) => convert_cursor(py, &cursor),
         Value::Time(time) => {

@@ -147,3 +147,28 @@ def test_loop_that_a_daemon_inherits_ignores_sockets_of_its_parent(name):
         print(selector.select(0), flush=True)
     """
     assert run_python(source, name) == "[]"
+
+
+def test_loops_that_close_with_a_pending_call_leak_no_descriptor():
+    output = run_python(
+        """
+        import asyncio, gc, os, uuid
+        import agemem
+
+        session = agemem.AsyncClient().session(uuid.uuid4().hex)
+
+        def close_loops(loop_count):
+            for _ in range(loop_count):
+                loop = asyncio.new_event_loop()
+                loop.set_exception_handler(lambda loop, context: None)
+                loop.create_task(session.cursor())
+                loop.run_until_complete(asyncio.sleep(0))
+                loop.close()
+            gc.collect()
+            return len(os.listdir("/proc/self/fd"))
+
+        first_count = close_loops(5)
+        print(close_loops(100) - first_count)
+        """
+    )
+    assert int(output) < 30

@@ -37,6 +37,8 @@ fn health_prints_tables_and_recommendations() {
 #[test]
 fn doctor_prints_remedy_for_each_finding() {
     let cli = Cli::new();
+    assert!(cli.run_command("doctor").contains("not created yet"));
+    cli.run_command("migrate");
     assert!(cli.run_command("doctor").contains("Set `maxmemory`"));
     cli.redis.connect().run("CONFIG SET maxmemory 1gb maxmemory-policy volatile-lfu");
     let report = cli.run_command("doctor");
@@ -138,7 +140,7 @@ fn dev_reports_missing_module_and_cleans_up_after_sigkill() {
     let mut dev = DevProcess::start(command);
     let is_installed = Path::new("/usr/lib/redis/modules/libagemem.so").exists();
     assert_eq!(dev.notice.contains("without the module"), !is_installed, "{}", dev.notice);
-    assert!(dev.run_doctor().contains("ok      schema"));
+    assert!(dev.run_doctor().contains("ok      postgres"));
 
     dev.child.kill().unwrap();
     wait_until("the servers and their files are gone", || {

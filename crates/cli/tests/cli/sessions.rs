@@ -82,7 +82,7 @@ fn sessions_lists_by_id_or_by_last_append() {
     assert_eq!(cli.run_command("tenants"), "acme\n");
 
     cli.run_sql(
-        "select count(agemem.lock_session('', 's' || n, null)) from generate_series(1, 2500) n",
+        "select count(agemem.append('', 's' || n, '{a}', '{1}')) from generate_series(1, 2500) n",
     );
     for order in ["", "--recent"] {
         assert_eq!(cli.run_command(&format!("sessions {order}")).lines().count(), 2503);

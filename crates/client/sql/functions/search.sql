@@ -228,7 +228,12 @@ begin
 
     -- The index of terms does not narrow by id, so a prefix is read whole up to a larger size.
     if memory_count <= (case when owner is null and id_prefix is not null then 20000 else 1000 end) then
-        with scope as materialized (select s.row_id, s.terms, s.word_count from agemem.select_scope($1, $3, $6, $9) s),
+        with scope as materialized (
+                 select s.row_id, s.terms, s.word_count from agemem.select_scope($1, $3, $6, $9) s where s.terms is not null
+                 union all
+                 -- Those that were locked, and so could not be indexed.
+                 select m.ctid, t.terms, t.word_count from agemem.memories m, agemem.build_terms(m.tenant, m.owner, m.content) t
+                  where m.terms is null and agemem.is_in_scope(m.tenant, m.owner, m.id, $1, $3, $6) and agemem.matches_kind(m.kind, $9, $6)),
              matches as materialized (
                  select q.index, s.row_id from scope s, unnest(term_queries) with ordinality q(query, index) where s.terms @@ q.query)
         select count(*), avg(s.word_count), candidates || array(select row_id from matches where index <= key_count), array(

@@ -183,7 +183,7 @@ async fn invalid_or_conflicting_archive_stores_nothing() {
         Err(Error::Invalid(_))
     ));
 
-    open_session(&client).append(["7"]).await.unwrap();
+    open_session(&client).with_owner("ada").unwrap().append(["7"]).await.unwrap();
     assert!(matches!(client.import_archive(&path).await, Err(Error::Conflict { .. })));
     assert_eq!(read_tail(&client, Strict).await, "7");
     open_session(&client).set_owner("bob").await.unwrap();

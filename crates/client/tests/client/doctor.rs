@@ -62,7 +62,8 @@ async fn least_privileges_pass_every_check_and_allow_every_call() {
         session.row(Freshness::Cached).await.unwrap();
         assert!(session.set_projection("p", &session.cursor().await.unwrap(), b"x").await.unwrap());
         assert!(session.projection("p", Strict).await.unwrap().is_some());
-        session.fork("fork", None).await.unwrap().set_owner("bob").await.unwrap();
+        session.fork("fork", None).await.unwrap();
+        client.session("fork").unwrap().set_owner("bob").await.unwrap();
         for id in ["a", "b"] {
             client.remember(build_memory(id, Some("ada"))).await.unwrap();
         }
@@ -131,7 +132,8 @@ async fn doctor_finds_roles_that_cannot_work() {
     let build_role_config = |setup: &str| {
         build_config(&create_role(&stores.database_url, setup)).with_redis(stores.redis.get_url())
     };
-    assert_diagnosis(build_role_config("select"), "schema", Failed, "agemem migrate").await;
+    assert_diagnosis(stores.build_config(), "schema", Warning, "not created").await;
+    assert_eq!(stores.run_sql("select to_regnamespace('agemem')"), "");
     stores.connect_without_redis().await;
     assert_diagnosis(build_role_config("select"), "schema", Failed, "permission denied").await;
     for (change, name, status, finding) in [
@@ -168,6 +170,7 @@ async fn doctor_finds_roles_that_cannot_work() {
 #[tokio::test]
 async fn doctor_finds_redis_that_cannot_cache() {
     let stores = Stores::with_redis(Redis::start_with(RECOMMENDED_EVICTION));
+    stores.connect_without_redis().await;
     for rules in [
         "~other:* +@all",
         "~ctx:* ~ctx-mem:* +@all",
@@ -202,6 +205,7 @@ async fn doctor_finds_redis_that_cannot_cache() {
 #[tokio::test]
 async fn doctor_finds_a_shared_prefix_and_overdue_purges() {
     let stores = Stores::with_redis(Redis::start_with(RECOMMENDED_EVICTION));
+    stores.connect_without_redis().await;
     let other_database =
         build_config(&Postgres::get_shared().create_database()).with_redis(stores.redis.get_url());
     let other_client = connect_client(other_database.clone()).await;

@@ -8,7 +8,7 @@ use agemem_testkit::{Cluster, Postgres, ProxyMode, Redis};
 
 use crate::{
     Stores, begin_transaction, build_config, build_memory, connect_client, connect_to_new_database,
-    flush_writes, open_session, read_tail, wait_for_lock_waiters, wait_until,
+    count_backends, flush_writes, open_session, read_tail, wait_for_lock_waiters, wait_until,
 };
 
 async fn load_value(client: &Client, key: &str) -> Origin {
@@ -21,12 +21,13 @@ async fn consolidate_keeps_owner_and_sensitivity_of_its_sources() {
     let stores = Stores::new();
     let client = stores.connect_client().await;
     client.remember(NewMemory { sensitive: true, ..build_memory("a", Some("ada")) }).await.unwrap();
-    client.remember(build_memory("b", None)).await.unwrap();
+    client.remember(build_memory("b", Some("ada"))).await.unwrap();
+    client.remember(build_memory("ownerless", None)).await.unwrap();
     client.remember(build_memory("other", Some("bob"))).await.unwrap();
     let merged = client.consolidate(&["a", "b"], build_memory("c", None)).await.unwrap();
     assert_eq!((merged.owner.as_deref(), merged.sensitive), (Some("ada"), true));
     assert_eq!(stores.query_redis("EXISTS ctx-mem:c"), "0");
-    for ids in [&["c", "other"][..], &[]] {
+    for ids in [&["c", "other"][..], &["c", "ownerless"], &[]] {
         let result = client.consolidate(ids, build_memory("d", None)).await;
         assert!(matches!(result, Err(Error::Invalid(_))), "{result:?}");
     }
@@ -48,6 +49,15 @@ async fn consolidations_into_each_other_do_not_deadlock() {
         );
         first.and(second).unwrap();
     }
+    // A backend reports its statistics when it exits.
+    drop((first_client, second_client));
+    wait_until("the clients have disconnected", async || {
+        count_backends(&stores.database_url, "true") == 0
+    })
+    .await;
+    let count_deadlocks =
+        "select deadlocks from pg_stat_database where datname = current_database()";
+    assert_eq!(stores.run_sql(count_deadlocks), "0");
 }
 
 #[tokio::test]

@@ -146,7 +146,7 @@ async fn first_attempt_that_arrives_after_its_retry_and_an_erasure_is_rejected()
         stores.postgres_proxy.set_mode(ProxyMode::DisconnectAndHold("agemem.append"));
         assert_eq!(session.append([entry.clone()]).await.unwrap().seq(), 1);
         assert!(session.erase().await.unwrap());
-        assert!(stores.postgres_proxy.deliver_held_request().contains("AG004"));
+        assert!(stores.postgres_proxy.deliver_held_request().contains("AG008"));
         assert_eq!(session.cursor().await.unwrap().seq(), 0);
         assert_eq!(session.append([entry]).await.unwrap().seq(), 1, "a new call may store it");
     }
@@ -183,7 +183,7 @@ async fn first_attempt_is_rejected_even_if_its_retry_failed() {
     let session = open_session(&client);
     let (result, ()) = tokio::join!(session.append(["2"]), erase);
     assert!(matches!(result, Err(Error::OutcomeUnknown(_))), "{result:?}");
-    assert!(stores.postgres_proxy.deliver_held_request().contains("AG004"));
+    assert!(stores.postgres_proxy.deliver_held_request().contains("AG008"));
     assert_eq!(stores.run_sql("select count(*) from agemem.sessions"), "0");
 }
 
@@ -342,7 +342,7 @@ async fn lock_or_error_of_one_session_does_not_affect_its_batch() {
     }
     Postgres::run_sql(&database_url, "alter table agemem.sessions add check (id <> 'rejected')");
     let locks = "select from agemem.sessions where id = 'locked' for update; \
-        select agemem.append('', 'being created', '{a}', '{0}')";
+        select agemem.append('', 'being created', '{a}', '{0}', owner => 'ada')";
     let blocker = begin_transaction(&database_url, locks).await;
 
     let mut ids: Vec<_> = (0..40).map(|index| index.to_string()).collect();

@@ -27,15 +27,14 @@ fn resolve_storage(members: &str) -> Result<Config> {
 }
 
 #[tokio::test]
-async fn import_adds_missing_lines_and_records_the_owner() {
+async fn import_adds_missing_lines() {
     let (client, _) = connect_to_new_database().await;
-    let session = open_session(&client);
+    let session = open_session(&client).with_owner("ada").unwrap();
     session.append(["{\"a\":\n1}"]).await.unwrap();
     let exported: Vec<u8> = jsonl::flatten_entry(b"{\"a\":\n1}").chain(*b"\r\n\n[2]\n3").collect();
     let imported = import_bytes(&session, &exported).await.unwrap();
     assert_eq!((imported.skipped, imported.added), (1, 2));
-    let imported =
-        import_bytes(&session.clone().with_owner("ada").unwrap(), &exported).await.unwrap();
+    let imported = import_bytes(&session, &exported).await.unwrap();
     assert_eq!((imported.skipped, imported.added), (3, 0));
     assert_eq!(read_history(&session, Strict).await, "{\"a\":\n1} [2] 3");
     let result = import_bytes(&session, "7\n").await;

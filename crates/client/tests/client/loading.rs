@@ -109,10 +109,8 @@ async fn lease_of_a_hung_loader_passes_on_after_load_timeout() {
         assert_eq!((loaded.value.unwrap(), loaded.origin), ("new".into(), Origin::Loader));
         let late = ticket.complete_load(Ok(Some("late".into()))).await.unwrap();
         assert_eq!(late.value.unwrap(), "late");
-        assert_eq!(
-            source.load_value(&clients[0], policy, "other").await.unwrap().value.unwrap(),
-            "new"
-        );
+        let value = source.load_value(&clients[holder], policy, "other").await.unwrap().value;
+        assert_eq!(value.unwrap(), if clients[holder].is_caching() { "new" } else { "other" });
     }
 }
 

@@ -1,10 +1,12 @@
 //! The client on real servers, one file for each concern.
 
 mod archive;
+mod call_isolation;
 mod connections;
 mod deployments;
 mod doctor;
 mod erasure;
+mod erasure_races;
 mod follow;
 mod history;
 mod input_files;
@@ -22,6 +24,7 @@ mod redis_tls;
 mod retention;
 mod rewrites;
 mod schema;
+mod scopes;
 mod search;
 mod sql_interface;
 mod standby;
@@ -107,6 +110,21 @@ fn build_config(database_url: &str) -> Config {
 
 async fn connect_client(config: Config) -> Client {
     Client::connect(config).await.unwrap()
+}
+
+/// A client that has brought the schema up to date.
+async fn connect_and_migrate(config: Config) -> Client {
+    let client = Client::new(config).unwrap();
+    client.migrate_schema().await.unwrap();
+    client.ready().await.unwrap();
+    client
+}
+
+/// Runs the statements of a dump, which may be longer than an argument of a program.
+fn run_dump(database_url: &str, dump: &str) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, dump).unwrap();
+    Postgres::run_sql(database_url, &format!("\\i {}", file.path().display()));
 }
 
 /// A client of a new database without Redis, and that database's URL.

@@ -151,7 +151,7 @@ async fn strict_recall_many_of_a_hit_and_a_miss_is_one_snapshot() {
 }
 
 #[tokio::test]
-async fn remember_rejects_another_owner_and_update_transfers() {
+async fn remember_rejects_another_owner_and_set_memory_owner_transfers() {
     let (client, _) = connect_to_new_database().await;
     let first = client.remember(build_memory("diet", Some("a"))).await.unwrap();
     let result = client.remember(build_memory("diet", Some("b"))).await;
@@ -159,10 +159,7 @@ async fn remember_rejects_another_owner_and_update_transfers() {
     let replaced = client.remember(build_memory("diet", None)).await.unwrap();
     assert_eq!((replaced.owner.as_deref(), replaced.created_at), (Some("a"), first.created_at));
     assert!(replaced.version > first.version && replaced.formed_at > first.formed_at);
-    client
-        .update("diet", &MemoryUpdate { owner: Some("b".into()), ..MemoryUpdate::default() })
-        .await
-        .unwrap();
+    client.set_memory_owner("diet", "b").await.unwrap();
     assert_eq!(client.erase_owner("a").await.unwrap().memories, 0);
     assert_eq!(client.erase_owner("b").await.unwrap().memories, 1);
 }

@@ -96,3 +96,26 @@ async fn calculate_ttl_predicts_cached_until_and_extend_ttl_prolongs_it() {
     let invalid = MemoryAttributes { age_days: f64::NAN, ..attributes };
     assert!(matches!(client.calculate_ttl(&invalid).await, Err(Error::Invalid(_))));
 }
+
+#[tokio::test]
+async fn consolidation_expires_with_its_earliest_source() {
+    let (client, _) = crate::connect_to_new_database().await;
+    let remember = async |id, seconds: Option<u64>| {
+        let memory =
+            NewMemory { expires_in: seconds.map(Duration::from_secs), ..build_memory(id, None) };
+        client.remember(memory).await.unwrap().expires_at
+    };
+    let earliest = remember("a", Some(600)).await;
+    remember("b", Some(6000)).await;
+    remember("permanent", None).await;
+    let merged = client.consolidate(&["a", "b"], build_memory("c", None)).await.unwrap();
+    assert_eq!(merged.expires_at, earliest);
+
+    let result = client.consolidate(&["c", "permanent"], build_memory("d", None)).await;
+    assert!(
+        matches!(&result, Err(Error::Invalid(cause)) if cause.contains("expires_in")),
+        "{result:?}"
+    );
+    let memory = NewMemory { expires_in: Some(NewMemory::NO_EXPIRY), ..build_memory("d", None) };
+    assert_eq!(client.consolidate(&["c", "permanent"], memory).await.unwrap().expires_at, None);
+}

@@ -170,7 +170,7 @@ async fn history_lost_by_a_restore_of_postgres_is_not_served() {
         open_session(&readers[0]).append(["2", "3"]).await.unwrap();
         read_tail(&readers[0], Strict).await;
         join_all(readers.iter().map(flush_writes)).await;
-        stores.run_sql(&format!("drop schema agemem cascade; {backup}"));
+        crate::run_dump(&stores.database_url, &format!("drop schema agemem cascade; {backup}"));
         open_session(&writer).append(new_entries).await.unwrap();
         for reader in &readers {
             for level in [Strict, Strict, Cached] {
@@ -190,4 +190,30 @@ async fn projection_is_served_only_at_its_cursor() {
     open_session(&stores.connect_without_redis().await).append(["2"]).await.unwrap();
     assert_eq!(session.projection("summary", Strict).await.unwrap(), None);
     assert_eq!(session.projection("summary", At(cursor)).await.unwrap().unwrap(), "short");
+}
+
+#[tokio::test]
+async fn purge_of_a_row_that_a_new_client_repeats_leaves_the_tail_cached() {
+    let stores = Stores::new();
+    let writer = stores.connect_client().await;
+    open_session(&writer).append(["1"]).await.unwrap();
+    for row in [b"1", b"2"] {
+        open_session(&writer).set_row(row, None).await.unwrap();
+    }
+    let reader = stores.connect_without_local_cache().await;
+    assert_eq!(read_tail(&reader, Strict).await, "1");
+    assert_eq!(reader.stats().tails_from_cache, 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn appends_that_are_not_awaited_are_stored_in_call_order() {
+    let stores = Stores::new();
+    let session = open_session(&stores.connect_client().await);
+    let bodies: Vec<_> = (0..200).map(|index| index.to_string()).collect();
+    let appends = bodies.iter().enumerate().map(|(index, body)| {
+        let entry = agemem_client::NewEntry::new(body.clone());
+        session.append([if index % 3 == 0 { entry.with_id(body) } else { entry }])
+    });
+    futures_util::future::try_join_all(appends).await.unwrap();
+    assert_eq!(crate::read_history(&session, Strict).await, bodies.join(" "));
 }

@@ -174,3 +174,12 @@ async fn client_starts_without_redis_and_uses_it_once_it_is_reachable() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn calculate_ttl_has_the_value_of_the_formula_while_redis_is_down() {
+    let stores = Stores::new();
+    let (client, attributes) = (stores.connect_through_proxies().await, Default::default());
+    let ttl = client.calculate_ttl(&attributes).await.unwrap();
+    stores.redis_proxy.set_mode(ProxyMode::Disconnect);
+    assert_eq!(client.calculate_ttl(&attributes).await.unwrap(), ttl);
+}

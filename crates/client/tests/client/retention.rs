@@ -7,7 +7,6 @@ use agemem_testkit::Postgres;
 
 use crate::{
     Stores, begin_transaction, connect_to_new_database, flush_writes, open_session, read_tail,
-    wait_for_lock_waiters,
 };
 
 const DAY: Duration = Duration::from_hours(24);
@@ -44,9 +43,9 @@ async fn only_idle_sessions_of_the_tenant_are_erased_in_batches_from_every_tier(
 }
 
 #[tokio::test]
-async fn session_that_is_appended_to_during_the_erasure_is_kept() {
+async fn family_with_a_locked_session_is_skipped_without_waiting() {
     let (client, database_url) = connect_to_new_database().await;
-    for id in ["a-parent", "b-locked", "c-appended", "d-idle"] {
+    for id in ["a-parent", "b-locked", "d-idle"] {
         client.session(id).unwrap().append(["1"]).await.unwrap();
     }
     let child = client.session("child").unwrap().with_parent("a-parent").unwrap();
@@ -60,17 +59,9 @@ async fn session_that_is_appended_to_during_the_erasure_is_kept() {
         .await
     };
     let (child_writer, open_writer) = (begin_append("child").await, begin_append("b-locked").await);
-    // The erasure has chosen its candidates when it waits for the child.
-    let append = async {
-        wait_for_lock_waiters(&database_url, 1).await;
-        client.session("c-appended").unwrap().append(["2"]).await.unwrap();
-        child_writer.batch_execute("commit").await.unwrap();
-    };
-    assert_eq!(tokio::join!(client.erase_idle_sessions(DAY), append).0.unwrap(), 1);
+    assert_eq!(client.erase_idle_sessions(DAY).await.unwrap(), 1);
+    child_writer.batch_execute("commit").await.unwrap();
     open_writer.batch_execute("commit").await.unwrap();
-    assert_eq!(
-        Postgres::run_sql(&database_url, LIST_SESSIONS),
-        "a-parent b-locked c-appended child"
-    );
-    assert_eq!(Postgres::run_sql(&database_url, "select count(*) from agemem.entries"), "7");
+    assert_eq!(Postgres::run_sql(&database_url, LIST_SESSIONS), "a-parent b-locked child");
+    assert_eq!(Postgres::run_sql(&database_url, "select count(*) from agemem.entries"), "5");
 }

@@ -219,3 +219,18 @@ async fn fork_copies_history_owner_and_row_into_an_independent_session() {
     assert_eq!(client.erase_owner("ada").await.unwrap().sessions, 1);
     assert_eq!(stores.run_sql("select count(*) from agemem.sessions"), "0");
 }
+
+#[tokio::test]
+async fn replace_has_the_same_pin_limit_as_append() {
+    let (client, _) = crate::connect_to_new_database().await;
+    let session = open_session(&client);
+    let build_pins = |count| (0..count).map(|_| NewEntry::new("1").with_pin());
+    let first_cursor = session.append(["0"]).await.unwrap();
+    session.append(build_pins(1)).await.unwrap();
+    let result = session.replace(&first_cursor, build_pins(10_000)).await;
+    assert!(
+        matches!(&result, Err(Error::Invalid(cause)) if cause.contains("pinned")),
+        "{result:?}"
+    );
+    assert_eq!(session.cursor().await.unwrap().seq(), 2);
+}

@@ -4,16 +4,17 @@ use std::path::{Path, PathBuf};
 
 use agemem_client::Level::{At, Cached, Strict};
 use agemem_client::{
-    Client, Cursor, Erased, Error, Freshness, MemoryFilter, NewEntry, NewMemory, PageRange,
-    SCHEMA_VERSION, SessionFilter, SessionOrder,
+    CheckStatus, Client, Cursor, Erased, Error, Freshness, MemoryFilter, NewEntry, NewMemory,
+    PageRange, SCHEMA_VERSION, SessionFilter, SessionOrder,
 };
 use agemem_testkit::Postgres;
 use agemem_testkit::data::make_cursor;
 use futures_util::future::join_all;
 
 use crate::{
-    Stores, build_config, build_memory, connect_client, connect_to_new_database, create_role,
-    flush_writes, open_session, read_history, read_tail,
+    Stores, build_config, build_memory, connect_and_migrate, connect_client,
+    connect_to_new_database, create_role, flush_writes, open_session, read_history, read_tail,
+    run_dump, wait_until,
 };
 
 /// The SQL functions of release 0.1 wrote it.
@@ -25,7 +26,7 @@ fn get_fixture_directory() -> PathBuf {
 
 fn restore_dump(database_url: &str, path: impl AsRef<Path>) {
     let dump = std::fs::read_to_string(get_fixture_directory().join(path)).unwrap();
-    Postgres::run_sql(database_url, &dump);
+    run_dump(database_url, &dump);
 }
 
 #[tokio::test]
@@ -34,7 +35,7 @@ async fn many_clients_create_or_migrate_the_schema_at_once() {
         let database_url = Postgres::get_shared().create_database();
         dump.inspect(|dump| restore_dump(&database_url, dump));
         join_all((0..12).map(async |_| {
-            open_session(&connect_client(build_config(&database_url)).await)
+            open_session(&connect_and_migrate(build_config(&database_url)).await)
                 .append(["1"])
                 .await
                 .unwrap()
@@ -100,9 +101,14 @@ async fn every_fixture_opens_with_its_data() {
         std::fs::write(path, Postgres::dump_schema(&database_url)).unwrap();
     }
     for directory in std::fs::read_dir(get_fixture_directory()).unwrap() {
+        let path = directory.unwrap().path().join("schema.sql");
+        if path.with_file_name("dump.sql.xz").exists() {
+            // It holds the adapters' data, and the Python package's `test_upgrade.py` opens it.
+            continue;
+        }
         let database_url = Postgres::get_shared().create_database();
-        restore_dump(&database_url, directory.unwrap().path().join("schema.sql"));
-        let client = connect_client(build_config(&database_url)).await.tenant("acme").unwrap();
+        restore_dump(&database_url, path);
+        let client = connect_and_migrate(build_config(&database_url)).await.tenant("acme").unwrap();
         let session = open_session(&client);
         session.append([NewEntry::new("1").with_id("a"), NewEntry::new("3")]).await.unwrap();
         assert_eq!(read_tail(&client, Strict).await, "1 2 3");
@@ -124,7 +130,7 @@ async fn upgrade_keeps_data_cursors_and_owners_without_rewriting_entries() {
     let old_cursor: Cursor =
         run_sql("select cursor from agemem.sessions where id = 's'").parse().unwrap();
 
-    let client = connect_client(build_config(&database_url)).await;
+    let client = connect_and_migrate(build_config(&database_url)).await;
     assert_eq!(run_sql(locate_entries), entry_locations);
     let filter = SessionFilter { order: SessionOrder::Recent, ..SessionFilter::default() };
     let listed = client.sessions(&filter).await.unwrap();
@@ -173,7 +179,7 @@ async fn upgrade_keeps_unconfirmed_purges_and_does_not_trust_old_cache_entries()
     let old_cursor = stores.run_sql("select cursor from agemem.sessions where id = 'popped'");
     redis.run(&format!("CTX.TAILSET ctx:popped {old_cursor} 9 ENTRIES 1 2"));
 
-    let client = stores.connect_client().await;
+    let client = connect_and_migrate(stores.build_config()).await;
     assert_eq!(redis.query_text("DBSIZE"), "4");
     let mut config = stores.build_config();
     config.key_prefix = "app".into();
@@ -193,8 +199,63 @@ async fn role_that_cannot_migrate_is_told_what_to_run_and_keeps_its_grants() {
     let role_url = create_role(&database_url, grants);
     let error = Client::connect(build_config(&role_url)).await.err().unwrap().to_string();
     assert!(error.contains("agemem migrate"), "{error}");
-    connect_client(build_config(&database_url)).await;
+    connect_and_migrate(build_config(&database_url)).await;
     let client = connect_client(build_config(&role_url)).await;
     assert_eq!(client.erase_owner("bob").await.unwrap().sessions, 1);
     open_session(&client).append(["1"]).await.unwrap();
+}
+
+#[tokio::test]
+async fn only_migrate_schema_applies_a_migration_that_locks_out_older_clients() {
+    let database_url = Postgres::get_shared().create_database();
+    restore_dump(&database_url, DUMP_WITH_PURGES);
+    let (config, dump) = (build_config(&database_url), Postgres::dump_schema(&database_url));
+    let error = Client::connect(config.clone()).await.err().unwrap().to_string();
+    assert!(error.contains("agemem migrate"), "{error}");
+    let checks = config.diagnose_deployment().await;
+    assert!(
+        checks.iter().any(|check| check.name == "schema" && check.status == CheckStatus::Failed),
+        "{checks:?}"
+    );
+    assert!(Postgres::dump_schema(&database_url) == dump, "the schema has changed");
+}
+
+#[tokio::test]
+async fn migration_and_cleanup_work_with_a_publication_and_unusual_settings() {
+    let database_url = Postgres::get_shared().create_database();
+    let database = database_url.rsplit('/').next().unwrap();
+    let setup = format!(
+        "set client_min_messages = error; create publication everything for all tables; \
+         revoke temporary on database {database} from public; \
+         grant create on database {database} to {{role}}; \
+         alter role {{role}} set standard_conforming_strings = off"
+    );
+    let role_url = create_role(&database_url, &setup);
+    restore_dump(&role_url, DUMP_WITH_PURGES);
+    let client = connect_and_migrate(build_config(&role_url)).await;
+    let expires_in = Some(std::time::Duration::from_millis(1));
+    client.remember(NewMemory { expires_in, ..build_memory("expired", None) }).await.unwrap();
+    client.remember(build_memory("a\\b café", None)).await.unwrap();
+    assert_eq!(client.search_memories("cafe", &MemoryFilter::default()).await.unwrap().len(), 1);
+    open_session(&client).append([r#""a\\b""#]).await.unwrap();
+    assert!(open_session(&client).erase().await.unwrap());
+    wait_until("the expired memory is deleted", async || {
+        flush_writes(&connect_client(build_config(&role_url)).await).await;
+        Postgres::run_sql(
+            &database_url,
+            "select count(*) from agemem.memories where id = 'expired'",
+        ) == "0"
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn reinstalling_the_functions_leaves_one_definition_of_each() {
+    let (_, database_url) = connect_to_new_database().await;
+    let downgrade = "update agemem.schema_info set functions_version = 1, functions_hash = 'older'; \
+        create function agemem.pop(tenant text, id text) returns integer language sql as 'select 1'";
+    Postgres::run_sql(&database_url, downgrade);
+    connect_client(build_config(&database_url)).await;
+    let count_definitions = "select count(*) from pg_proc where pronamespace = 'agemem'::regnamespace and proname = 'pop'";
+    assert_eq!(Postgres::run_sql(&database_url, count_definitions), "1");
 }

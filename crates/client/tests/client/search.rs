@@ -136,10 +136,7 @@ async fn search_applies_filters_and_follows_every_change() {
         .await
         .unwrap();
     client.remember(build_text_memory("p/2", "juice")).await.unwrap();
-    client
-        .update("q", &MemoryUpdate { owner: Some("ada".into()), ..MemoryUpdate::default() })
-        .await
-        .unwrap();
+    client.set_memory_owner("q", "ada").await.unwrap();
     for (query, expected) in [("tea", "q"), ("coffee", "p/1"), ("juice", "p/2")] {
         assert_eq!(search_ids(&client, query).await, expected);
     }
@@ -226,10 +223,7 @@ async fn search_in_a_large_scope_agrees_with_bm25_and_finds_what_a_filter_leaves
     store_memories(&client, [NewMemory { kind, owner, ..build_text_memory("last", &content) }])
         .await;
     assert_eq!(search_with_filter(&client, "w1", &filter_by_owner("bob")).await, "last");
-    client
-        .update("last", &MemoryUpdate { owner: Some("ada".into()), ..MemoryUpdate::default() })
-        .await
-        .unwrap();
+    client.set_memory_owner("last", "ada").await.unwrap();
     let filter = MemoryFilter { kind: Some(kind), ..filter_by_owner("ada") };
     assert_eq!(search_with_filter(&client, "w1 w2", &filter).await, "last");
     let filter = MemoryFilter { limit: 5001, ..filter_by_owner("ada") };
@@ -283,7 +277,8 @@ async fn search_covers_any_content_that_schema_version_3_stored() {
         );
         Postgres::run_sql(&database_url, &insert);
     }
-    let client = connect_client(build_config(&database_url)).await.tenant("acme").unwrap();
+    let client =
+        crate::connect_and_migrate(build_config(&database_url)).await.tenant("acme").unwrap();
     assert_eq!(search_ids(&client, "facts").await, "m");
     for (id, _) in contents {
         assert_eq!(search_ids(&client, &format!("cafe{id}")).await, id);

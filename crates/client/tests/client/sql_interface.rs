@@ -168,12 +168,9 @@ async fn plans_made_on_small_tables_do_not_scan_large_ones() {
         "claim_purges('ctx', true, 2)",
         "confirm_purges('ctx', '{session}', array[''], '{missing}', '{1}')",
         "list_tenants()",
-    ];
-    // These are planned on every call, from current statistics.
-    const LISTINGS: &[&str] = &[
-        "list_sessions('', null, null, false, null, true, null, null, 5)",
-        "list_sessions('', 'bob', null, false, null, true, '2019-12-31 23:00', 'x', 5)",
-        "list_sessions('', 'bob', null, false, null, false, null, '3', 5)",
+        "list_sessions('', null, null, '', null, true, null, null, 5)",
+        "list_sessions('', 'bob', null, '', null, true, '2019-12-31 23:00', 'x', 5)",
+        "list_sessions('', 'bob', null, '', null, false, null, '3', 5)",
     ];
     const GROW_TABLES: &str = "
         insert into agemem.sessions (tenant, id, owner, epoch, chain, cursor, appended_at, activity_bucket)
@@ -186,13 +183,10 @@ async fn plans_made_on_small_tables_do_not_scan_large_ones() {
         select '', n, 'bob', 'episodic', 0.5, 7, false, 1, now(), repeat(' ', 300)::bytea from generate_series(1, 6000) n";
     let run_calls: String =
         CALLS.iter().map(|call| format!("select from agemem.{call};")).collect();
-    let explain = |calls: &[&str]| -> String {
-        calls
-            .iter()
-            .map(|call| format!("explain (analyze, buffers) select from agemem.{call};"))
-            .collect()
-    };
-    let explain_calls = format!("{} analyze; {}", explain(CALLS), explain(LISTINGS));
+    let explain_calls: String = CALLS
+        .iter()
+        .map(|call| format!("explain (analyze, buffers) select from agemem.{call};"))
+        .collect();
     let mut scanning_calls = Vec::new();
     for statistics in ["", "analyze;", &format!("{run_calls} analyze;")] {
         let (_, database_url) = connect_to_new_database().await;
@@ -202,10 +196,8 @@ async fn plans_made_on_small_tables_do_not_scan_large_ones() {
             run_calls.repeat(7)
         );
         let output = Postgres::run_sql(&database_url, &statements);
-        let plans: Vec<_> =
-            output.split_terminator("Execution Time").take(CALLS.len() + LISTINGS.len()).collect();
-        let page_counts =
-            CALLS.iter().chain(LISTINGS).zip(plans.into_iter().map(Postgres::parse_page_count));
+        let plans: Vec<_> = output.split_terminator("Execution Time").take(CALLS.len()).collect();
+        let page_counts = CALLS.iter().zip(plans.into_iter().map(Postgres::parse_page_count));
         scanning_calls.extend(page_counts.filter(|(_, page_count)| *page_count > 150));
     }
     assert_eq!(scanning_calls, []);

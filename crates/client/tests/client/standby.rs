@@ -125,3 +125,23 @@ async fn append_that_finds_its_ids_stored_waits_for_the_standby() {
     let client = connect_client(build_config(&servers.to_standby_url(&url))).await;
     assert_eq!(read_tail(&client, Strict).await, "1");
 }
+
+/// The first call has deleted the rows on the primary, so the second finds nothing to delete.
+#[tokio::test]
+async fn repeated_erasure_waits_for_the_standby() {
+    let mut servers = SynchronousPair::start();
+    let url = servers.primary.create_database();
+    let client = connect_client(build_config(&url)).await.tenant("t").unwrap();
+    let session = open_session(&client);
+    servers.stop_standby();
+    let run_erasures = async {
+        for attempt in ["first", "second"] {
+            assert_outcome_unknown(session.erase().await, attempt);
+            assert_outcome_unknown(session.clear().await, attempt);
+            assert_outcome_unknown(client.forget("m").await, attempt);
+            assert_outcome_unknown(client.erase_owner("ada").await, attempt);
+            assert_outcome_unknown(client.erase_tenant("t").await, attempt);
+        }
+    };
+    interrupt_commits(&url, "pg_cancel_backend", run_erasures).await;
+}
