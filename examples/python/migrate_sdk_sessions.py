@@ -67,4 +67,6 @@ if __name__ == "__main__":
     parser.add_argument("--owners", type=Path, help="a JSON object of session ids and their owners")
     arguments = parser.parse_args()
     owners_path: Path | None = arguments.owners
-    asyncio.run(main(arguments.source_url, json.loads(owners_path.read_bytes()) if owners_path else None))
+    asyncio.run(
+        main(arguments.source_url, json.loads(owners_path.read_bytes()) if owners_path else None)
+    )

@@ -95,7 +95,7 @@ def test_summary_matches_transcript_with_concurrent_writers(client):
 def test_summary_of_other_sdk_is_folded_again(client):
     async def run_test():
         store = AgememSessionStore(client)
-        client.session("claude/project/session").append(
+        client.with_kind("claude").session("claude/project/session").append(
             [create_entry("a", customTitle="title")], row={"sdk": "node", "data": {"other": 1}}
         )
         expected = {"is_sidechain": False, "custom_title": "title"}

@@ -139,7 +139,7 @@ def test_other_owner_is_rejected_until_transfer(each_client, session):
     ]:
         with pytest.raises(agemem.OwnerMismatchError):
             call()
-    assert session.set_owner("bob").items() == other.items() == [1]
+    assert each_client.session("s").set_owner("bob").items() == other.items() == [1]
     assert each_client.erase_owner("ada") == agemem.Erased(sessions=0, memories=1)
     assert each_client.erase_owner("bob") == agemem.Erased(sessions=1, memories=0)
 
@@ -187,7 +187,7 @@ def test_memory_calls(each_client):
     assert first.cached_until > time.time()
     assert each_client.recall_many((first.id, "none")) == [first._replace(cached_until=None), None]
     assert each_client.update(first.id, importance=0.1).content == "tea"
-    each_client.remember("old", id="old", age_days=100)
+    each_client.remember("old", id="old", owner="ada", age_days=100)
     assert (each_client.archive(), list_ids(each_client.memories(type="archival"))) == (1, ["old"])
     merged = each_client.consolidate([first.id, "old"], "both")
     assert each_client.forget(merged.id)
@@ -203,7 +203,7 @@ def test_search_memories_ranks_and_filters(each_client):
 
 
 def test_batch_memory_calls(each_client):
-    each_client.remember("old", id="old")
+    each_client.remember("old", id="old", owner="ada")
     memories = [
         {"content": "tea", "id": "food/a", "expires_in": 600},
         {"content": "b", "id": "b/b"},

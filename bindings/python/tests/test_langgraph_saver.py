@@ -216,7 +216,7 @@ def test_owner_is_recorded_and_enforced(client):
     saver = AgememSaver(client, owner_key="user_id")
     graph = create_chat_graph(saver)
     run_turns(graph, [0], create_config(7))
-    assert [info.owner for info in client.sessions()] == ["7"]
+    assert [info.owner for info in client.sessions(kind="langgraph")] == ["7"]
     other_saver = AgememSaver(client, owner="8", owner_key="user_id")
     for call in (
         lambda: graph.invoke(create_input(1), create_config(8)),

@@ -139,7 +139,7 @@ def test_reads_refresh_a_ttl_unless_told_not_to(client):
     store.put(("n",), "k", {"text": "tea"})
 
     def get_expiry():
-        return client.memories()[0].expires_at
+        return client.memories(kind="langgraph")[0].expires_at
 
     item, expiry = store.get(("n",), "k"), get_expiry()
     store.search(("n",))
@@ -186,7 +186,10 @@ def test_items_survive_export_and_restore(client, name, tmp_path):
     other_client.import_archive(tmp_path / "archive")
     restored = AgememStore(other_client).search((), query="tea")
     assert restored == [store.get(("n",), "k", refresh_ttl=False)]
-    assert other_client.memories()[0].expires_at > client.memories()[0].expires_at
+    assert (
+        other_client.memories(kind="langgraph")[0].expires_at
+        > client.memories(kind="langgraph")[0].expires_at
+    )
 
 
 def test_from_url_scopes_a_store_to_its_tenant_and_to_its_own_memories(client, store, name):

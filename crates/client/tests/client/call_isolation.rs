@@ -213,10 +213,11 @@ async fn no_call_of_one_owner_reaches_the_data_of_another_or_of_none() {
                                 && !text.contains(VALUE_MARKER)
                         }
                         Err(Error::OwnerMismatch(cause)) => {
-                            (!cause.contains("ada") || cause.contains("outside the scope")) && !cause.contains(VALUE_MARKER)
+                            (!cause.contains("ada") || cause.contains("outside the scope"))
+                                && !cause.contains(VALUE_MARKER)
                         }
                         Err(Error::CacheUnavailable(_)) => !client.is_caching(),
- Err(_) => false,
+                        Err(_) => false,
                     };
                     assert!(is_isolated, "{call:?} {arguments}: {result:?}");
                 }
