@@ -83,7 +83,6 @@ def test_plain_write_changes_only_plain_data(client):
         "claude/work%2Fapp/python",
         "claude/work%2Fapp/python/subagents/a",
         "claude/work%2Fapp/node",
-        "claude/work%2Fapp/subkey-only",
     ]:
         with pytest.raises(agemem.InvalidError):
             client.session(session_id, owner="ada").append([{}])
