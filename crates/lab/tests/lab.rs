@@ -9,10 +9,10 @@ fn run_lab(arguments: &[&str]) -> (bool, String) {
 }
 
 #[track_caller]
-fn assert_finds_violation(options: &[&str]) {
+fn assert_finds_violation(kind: &str, options: &[&str]) {
     // It stops at the first violation.
     let (has_succeeded, output) = run_lab(&[&["chaos", "--seconds", "120"], options].concat());
-    assert!(!has_succeeded && output.contains("no order of the calls explains"), "{output}");
+    assert!(!has_succeeded && output.contains(kind), "{output}");
 }
 
 #[test]
@@ -37,12 +37,32 @@ fn chaos_finds_no_violation_under_any_fault() {
 
 #[test]
 fn chaos_detects_stale_cached_reads() {
-    assert_finds_violation(&["--faults", "disconnect-redis", "--cached"]);
+    assert_finds_violation("NotLinearizable", &["--faults", "disconnect-redis", "--cached"]);
 }
 
 #[test]
 fn chaos_detects_planted_bug_that_doubles_retried_appends() {
-    assert_finds_violation(&["--faults", "drop-write-reply", "--plant-bug"]);
+    assert_finds_violation(
+        "NotLinearizable",
+        &["--faults", "drop-write-reply", "--plant-bug", "duplicate-appends"],
+    );
+}
+
+#[test]
+fn chaos_detects_planted_bug_that_crosses_owners() {
+    assert_finds_violation(
+        "CrossedOwners",
+        &["--faults", "flush-redis", "--plant-bug", "skip-owner-check"],
+    );
+}
+
+#[test]
+fn chaos_detects_planted_bug_that_stores_writes_after_an_erasure() {
+    let faults = "cancel-delayed-calls,kill-delayed-worker";
+    assert_finds_violation(
+        "ErasedDataReturned",
+        &["--faults", faults, "--plant-bug", "skip-erasure-fence"],
+    );
 }
 
 #[test]

@@ -37,11 +37,36 @@ pub(crate) use worker::run_worker;
 const LOCAL_CACHE_SIZES: [usize; 4] = [0, 256 << 10, 8 << 20, 8 << 20];
 const DEFAULT_SECONDS: u64 = 600;
 
-/// Changes the id of each stored entry, so that the retry of an append stores its entries again.
-const PLANT_BUG_SQL: &str = "
-    create function change_id() returns trigger language plpgsql as $$
-        begin new.id := gen_random_uuid(); return new; end $$;
-    create trigger change_id before insert on agemem.entries for each row execute function change_id()";
+#[derive(Clone, Copy, ValueEnum)]
+enum PlantedBug {
+    /// A retried append stores its entries again
+    DuplicateAppends,
+    /// Postgres checks no owner
+    SkipOwnerCheck,
+    /// A write that was sent before an erasure may be stored after it
+    SkipErasureFence,
+}
+
+impl PlantedBug {
+    fn get_sql(self) -> &'static str {
+        match self {
+            Self::DuplicateAppends => {
+                "create function change_id() returns trigger language plpgsql as $$
+                     begin new.id := gen_random_uuid(); return new; end $$;
+                 create trigger change_id before insert on agemem.entries
+                     for each row execute function change_id()"
+            }
+            Self::SkipOwnerCheck => {
+                "create or replace function agemem.is_other_owner(stored_owner text, owner text)
+                 returns boolean language sql immutable return false"
+            }
+            Self::SkipErasureFence => {
+                "create or replace function agemem.check_fence(erased_at timestamptz, sent_at timestamptz)
+                 returns void language plpgsql as 'begin end'"
+            }
+        }
+    }
+}
 
 #[derive(Clone, clap::Args)]
 pub(crate) struct Options {
@@ -73,9 +98,9 @@ pub(crate) struct Options {
     /// Check cached reads as if they were strict, which should fail
     #[arg(long)]
     cached: bool,
-    /// Make retried appends store their entries twice, which the check should detect
-    #[arg(long)]
-    plant_bug: bool,
+    /// Plant a bug in the schema, which the check should detect
+    #[arg(long, value_name = "BUG")]
+    plant_bug: Option<PlantedBug>,
 }
 
 impl Options {
@@ -85,8 +110,8 @@ impl Options {
         let mut config = Config::new(environment.postgres.primary.get_url());
         (config.local_cache_bytes, config.statement_timeout) = (0, Duration::from_secs(30));
         let reference_client = Client::connect(config).await?;
-        if self.plant_bug {
-            Postgres::run_sql(&environment.postgres.primary.get_url(), PLANT_BUG_SQL);
+        if let Some(bug) = self.plant_bug {
+            Postgres::run_sql(&environment.postgres.primary.get_url(), bug.get_sql());
         }
         let (workers, supervisors): (Vec<_>, Vec<_>) = (0..worker_count)
             .map(|index| Ok(WorkerHandle::new(self.build_worker_command(&environment, index)?)))
