@@ -61,8 +61,10 @@ impl PlantedBug {
                  returns boolean language sql immutable return false"
             }
             Self::SkipErasureFence => {
-                "create or replace function agemem.check_fence(erased_at timestamptz, sent_at timestamptz)
-                 returns void language plpgsql as 'begin end'"
+                "create function reset_fence() returns trigger language plpgsql as $$
+                     begin new.erased_at := null; return new; end $$;
+                 create trigger reset_fence before insert or update on agemem.sessions
+                     for each row execute function reset_fence()"
             }
         }
     }
