@@ -49,14 +49,13 @@ fn every_fixture_loads_completely() {
     if let Some(name) = std::env::var_os("AGEMEM_WRITE_FIXTURE") {
         write_fixture(&fixtures.join(name));
     }
-    for directory in std::fs::read_dir(fixtures).unwrap() {
+    let directories = std::fs::read_dir(fixtures).unwrap().map(|entry| entry.unwrap());
+    for directory in
+        directories.filter(|entry| entry.file_name().to_string_lossy().starts_with("format-"))
+    {
         for (file, append_only) in [("dump.rdb", "no"), ("appendonly.aof", "yes")] {
             let mut redis = Redis::start();
-            std::fs::copy(
-                directory.as_ref().unwrap().path().join(file),
-                redis.get_directory().join(file),
-            )
-            .unwrap();
+            std::fs::copy(directory.path().join(file), redis.get_directory().join(file)).unwrap();
             redis.restart_with(|server| _ = server.args(["--appendonly", append_only]));
             let mut connection = redis.connect();
             assert_eq!(connection.query_text("AGEMEM.PEEK memory"), "value");

@@ -1,6 +1,7 @@
 //! Converting JavaScript values to the arguments of calls.
 
-use agemem_client::binding::{ArgumentError, Arguments, Value};
+use agemem_client::binding::{ArgumentError, Arguments, MAX_ARGUMENT_DEPTH, Value};
+use agemem_client::checkpoint::Blob;
 use agemem_client::{Bytes, Error, NewEntry};
 use napi::JsString;
 use napi::bindgen_prelude::*;
@@ -44,15 +45,22 @@ fn convert_entry(value: Unknown) -> Fallible<NewEntry> {
     Ok(entry)
 }
 
-fn convert_object(value: Unknown) -> Fallible<Value> {
+/// An object is bytes, a blob, or what `lib/calls.ts` or `lib/encoding.ts` has encoded.
+fn convert_object(value: Unknown, depth: usize) -> Fallible<Value> {
     if value.is_typedarray()? {
         let reject_array = |_| ArgumentError::WrongType("bytes must be a Uint8Array".into());
         return Ok(Value::Bytes(convert_bytes(value).map_err(reject_array)?));
     }
-    let Some(entries) = Object::from_unknown(value)?.get::<Array>("encodedEntries")? else {
-        return Ok(Value::Unsupported("an object".into()));
-    };
-    Ok(Value::NewEntries(convert_elements(&entries, convert_entry)?))
+    let object = Object::from_unknown(value)?;
+    Ok(if let Some(entries) = object.get::<Array>("encodedEntries")? {
+        Value::NewEntries(convert_elements(&entries, convert_entry)?)
+    } else if let Some(pairs) = object.get::<Array>("encodedFields")? {
+        Value::Fields(convert_fields(&pairs, depth + 1)?)
+    } else if let Some(type_name) = object.get::<String>("serializedType")? {
+        Value::Blob(Blob::new(&type_name, convert_bytes(object.get_named_property("data")?)?))
+    } else {
+        Value::Unsupported("an object".into())
+    })
 }
 
 /// It reserves no memory for the length of `array`, which may be sparse.
@@ -69,7 +77,6 @@ fn convert_elements<T>(
     (0..array.len()).map(|index| convert_element(array.get_element(index)?)).collect()
 }
 
-/// `depth` is 0 for an argument, 1 for its elements, and 2 for their fields.
 fn convert_value(value: Unknown, depth: usize) -> Fallible<Value> {
     Ok(match value.get_type()? {
         ValueType::Undefined | ValueType::Null => Value::Null,
@@ -81,15 +88,18 @@ fn convert_value(value: Unknown, depth: usize) -> Fallible<Value> {
             }
             number => Value::Float(number),
         },
-        ValueType::Object if value.is_array()? => {
-            let array = Array::from_unknown(value)?;
-            match depth {
-                0 => Value::List(convert_elements(&array, |element| convert_value(element, 1))?),
-                1 => Value::Fields(convert_fields(&array, 2)?),
-                _ => Value::List(Vec::new()),
-            }
+        ValueType::Object if depth > MAX_ARGUMENT_DEPTH => {
+            return Err(ArgumentError::WrongType(format!(
+                "an argument has more than {MAX_ARGUMENT_DEPTH} levels"
+            ))
+            .into());
         }
-        ValueType::Object => convert_object(value)?,
+        ValueType::Object if value.is_array()? => {
+            Value::List(convert_elements(&Array::from_unknown(value)?, |element| {
+                convert_value(element, depth + 1)
+            })?)
+        }
+        ValueType::Object => convert_object(value, depth)?,
         other => Value::Unsupported(format!("a {}", other.to_string().to_lowercase())),
     })
 }
@@ -97,9 +107,7 @@ fn convert_value(value: Unknown, depth: usize) -> Fallible<Value> {
 /// `pairs` alternates names and values, as `listArguments` of `lib/calls.ts` builds it.
 fn convert_fields(pairs: &Array, depth: usize) -> Fallible<Vec<(String, Value)>> {
     let convert_pair = |index: u32| {
-        let name = convert_text(pairs.get_element(2 * index)?);
-        let name =
-            name.map_err(|_| ArgumentError::WrongType("an argument has a nested array".into()))?;
+        let name = convert_text(pairs.get_element(2 * index)?)?;
         Ok((name, convert_value(pairs.get_element(2 * index + 1)?, depth)?))
     };
     (0..pairs.len() / 2).map(convert_pair).collect()

@@ -37,6 +37,13 @@ impl<'env> ResultConverter<'_, 'env> {
             Value::Float(number) => number.into_unknown(env),
             Value::Text(text) => text.into_unknown(env),
             Value::Bytes(bytes) => BufferSlice::copy_from(env, bytes)?.into_unknown(env),
+            Value::Blob(blob) => {
+                let fields = vec![
+                    ("serialized_type", blob.get_type().to_owned().into()),
+                    ("data", blob.get_data().clone().into()),
+                ];
+                self.convert_record(fields)?.into_unknown(env)
+            }
             Value::List(values) => {
                 let values = values.into_iter().map(|value| self.convert_value(value));
                 values.collect::<Fallible<Vec<_>>>()?.into_unknown(env)

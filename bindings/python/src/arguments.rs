@@ -1,15 +1,14 @@
 //! Converting arguments.
 
-use agemem_client::binding::{Arguments, Value};
+use agemem_client::binding::{Arguments, MAX_ARGUMENT_DEPTH, Value};
 use agemem_client::{Bytes, Error};
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString};
+use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 
+use crate::blob::Blob;
 use crate::encode::EncodedEntries;
 use crate::errors::convert_error;
-
-/// The deepest argument is a list of memories, each with its fields.
-const MAX_DEPTH: usize = 2;
 
 /// An argument that is `...` counts as omitted.
 pub(crate) fn convert_arguments(arguments: &Bound<PyDict>) -> PyResult<Arguments> {
@@ -29,6 +28,8 @@ fn convert_fields(fields: &Bound<PyDict>, depth: usize) -> PyResult<Vec<(String,
 fn convert_argument(value: &Bound<PyAny>, depth: usize) -> PyResult<Value> {
     Ok(if value.is_none() {
         Value::Null
+    } else if let Ok(blob) = value.cast_exact::<Blob>() {
+        Value::Blob(blob.get().0.clone())
     } else if let Ok(text) = value.cast::<PyString>() {
         let message = "a string argument holds a lone surrogate, which UTF-8 cannot encode";
         Value::Text(
@@ -46,17 +47,18 @@ fn convert_argument(value: &Bound<PyAny>, depth: usize) -> PyResult<Value> {
         Value::Float(value.extract()?)
     } else if let Ok(bytes) = value.cast::<PyBytes>() {
         Value::Bytes(Bytes::copy_from_slice(bytes.as_bytes()))
-    } else if let Ok(list) = value.cast::<PyList>()
-        && depth < MAX_DEPTH
-    {
+    } else if depth > MAX_ARGUMENT_DEPTH {
+        return Err(PyTypeError::new_err(format!(
+            "an argument has more than {MAX_ARGUMENT_DEPTH} levels"
+        )));
+    } else if value.is_instance_of::<PyList>() || value.is_exact_instance_of::<PyTuple>() {
         Value::List(
-            list.iter()
-                .map(|element| convert_argument(&element, depth + 1))
+            value
+                .try_iter()?
+                .map(|element| convert_argument(&element?, depth + 1))
                 .collect::<PyResult<_>>()?,
         )
-    } else if let Ok(fields) = value.cast::<PyDict>()
-        && depth == 1
-    {
+    } else if let Ok(fields) = value.cast::<PyDict>() {
         Value::Fields(convert_fields(fields, depth + 1)?)
     } else if let Ok(number) =
         value.extract::<i64>().map(Value::Integer).or_else(|_| value.extract().map(Value::Float))

@@ -2,6 +2,7 @@
 //! event loop wait for a call.
 
 mod arguments;
+mod blob;
 mod call;
 mod decode;
 mod encode;
@@ -17,6 +18,7 @@ mod servers;
 mod _native {
     #[pymodule_export]
     use crate::{
+        blob::Blob,
         call::{Call, close_all_clients},
         decode::{EntryList, decode_entry},
         encode::{encode_entries, encode_json},

@@ -11,6 +11,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList, PyTuple};
 
+use crate::blob::Blob;
 use crate::decode::{EntryList, decode_items, decode_json};
 use crate::errors::{PyValue, convert_cursor};
 use crate::handle::Handle;
@@ -65,6 +66,7 @@ pub(crate) fn convert_result(py: Python<'_>, value: Value) -> PyValue<'_> {
         Value::Float(number) => number.into_bound_py_any(py),
         Value::Text(text) => text.into_bound_py_any(py),
         Value::Bytes(bytes) => Ok(PyBytes::new(py, &bytes).into_any()),
+        Value::Blob(blob) => Blob(blob).into_bound_py_any(py),
         Value::List(values) => {
             let values = values.into_iter().map(|value| convert_result(py, value));
             Ok(PyList::new(py, values.collect::<PyResult<Vec<_>>>()?)?.into_any())

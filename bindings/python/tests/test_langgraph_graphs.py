@@ -34,12 +34,11 @@ from langgraph_helpers import (
 )
 from typing_extensions import TypedDict
 
-from agemem.langgraph import AgememSaver, _thread_log
+from agemem.langgraph import AgememSaver, _operations
 
 
 def use_small_segments(monkeypatch):
-    monkeypatch.setattr(_thread_log, "MIN_SEGMENT_BYTES", 0)
-    monkeypatch.setattr(_thread_log, "_SEGMENT_GROWTH_FACTOR", 1.5)
+    monkeypatch.setattr(_operations, "SEGMENT_BYTES", 3000)
 
 
 def create_random_builder(seed, channel):
@@ -221,7 +220,7 @@ def test_run_resumes_after_kill_between_steps(client, name, channel):
 
 def run_concurrent_turns(tenant, channel, worker):
     """Each run's final state must read back exactly, whatever the other writers do."""
-    _thread_log.MIN_SEGMENT_BYTES = 20_000
+    _operations.SEGMENT_BYTES = 20_000
     graph = create_chat_graph(AgememSaver(create_client(tenant)), channel)
 
     def run_turn(turn):

@@ -34,7 +34,7 @@ from langgraph_helpers import (
 )
 
 import agemem
-from agemem.langgraph import AgememSaver, _thread_log
+from agemem.langgraph import AgememSaver, _operations
 
 ROOT_CONFIG = {"configurable": {"thread_id": "thread", "checkpoint_ns": ""}}
 versions = itertools.count(1)
@@ -74,8 +74,7 @@ def test_saver_passes_conformance_suite(name, variant, monkeypatch):
     elif variant == "encrypted":
         options = {"serde": create_encrypting_serializer()}
     elif variant == "small_segments":
-        monkeypatch.setattr(_thread_log, "MIN_SEGMENT_BYTES", 0)
-        monkeypatch.setattr(_thread_log, "_SEGMENT_GROWTH_FACTOR", 0)
+        monkeypatch.setattr(_operations, "SEGMENT_BYTES", 0)
 
     @checkpointer_test(name=name)
     async def create_saver():
@@ -277,7 +276,7 @@ def test_local_cache_bounds_attachments(name):
         run_turns(graph, range(3), {"configurable": {"thread_id": thread_id}})
     indexes = [client.session(f"langgraph/{index}").get_attachment() for index in range(12)]
     assert indexes[0] is None and indexes[-1] is not None
-    assert sum(index.get_size_bytes() for index in indexes if index) <= 300_000
+    assert sum(index.size_bytes for index in indexes if index) <= 300_000
 
     graph.invoke(create_input(0, "x" * 300_000), CONFIG)
     assert len(run_turns(graph, [1])["messages"]) == 4
@@ -303,7 +302,7 @@ def test_cold_read_loads_only_last_segment(client, name):
         configs.append(put_value(saver, {"text": f"{step:04}" * 25_000}, configs[-1]))
     cold_saver = AgememSaver(create_client(name))
     assert get_value(cold_saver)["text"][:4] == "0119"
-    assert len(cold_saver.get_session("thread").get_attachment().checkpoint_records) < 30
+    assert cold_saver.client.stats()["local_cache_bytes"] < 6_000_000
     assert get_value(cold_saver, configs[1])["text"][:4] == "0000"
     assert len(list(cold_saver.list(CONFIG))) == 120
 

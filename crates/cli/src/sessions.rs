@@ -118,7 +118,11 @@ impl Command {
         match self {
             Self::Append { target, expect, pinned, row } => {
                 let session = target.open_session(client)?;
-                let options = AppendOptions { expected: expect, row: row.map(Into::into) };
+                let options = AppendOptions {
+                    expected: expect,
+                    row: row.map(Into::into),
+                    ..AppendOptions::default()
+                };
                 writeln!(output, "{}", session.append_with(read_entries(pinned)?, options).await?)?;
             }
             Self::Fork { source, new_id, at } => {

@@ -43,6 +43,9 @@ pub enum Error {
     /// There is no memory with this id.
     #[error("there is no memory with id={0:?}")]
     NotFound(String),
+    /// The session has no entry with this id.
+    #[error("there is no entry with id={0:?}")]
+    EntryNotFound(String),
     /// The session or memory is outside the scope of the owner, or the call spans owners.
     #[error("{0}")]
     OwnerMismatch(String),
@@ -81,7 +84,7 @@ pub enum ErrorKind {
     IdReused,
     /// [`Error::HistoryGone`].
     HistoryGone,
-    /// [`Error::NotFound`].
+    /// [`Error::NotFound`] and [`Error::EntryNotFound`].
     NotFound,
     /// [`Error::OwnerMismatch`].
     OwnerMismatch,
@@ -125,7 +128,7 @@ impl Error {
             Self::Conflict { .. } | Self::VersionConflict { .. } => ErrorKind::Conflict,
             Self::IdReused(_) => ErrorKind::IdReused,
             Self::HistoryGone => ErrorKind::HistoryGone,
-            Self::NotFound(_) => ErrorKind::NotFound,
+            Self::NotFound(_) | Self::EntryNotFound(_) => ErrorKind::NotFound,
             Self::OwnerMismatch(_) => ErrorKind::OwnerMismatch,
             Self::Unavailable(_) | Self::CacheUnavailable(_) => ErrorKind::Unavailable,
             Self::OutcomeUnknown(_) => ErrorKind::OutcomeUnknown,

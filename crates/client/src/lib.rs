@@ -15,11 +15,12 @@
 //! ```
 //!
 //! The modules `store` (SQL), `cache` (Redis commands) and `local` import neither each other nor
-//! `state`, and none of these imports the policy modules: `session`, `memory`, `read_through`, `retention` and `archive`.
+//! `state`, and none of these imports the policy modules: `session`, `checkpoint`, `memory`, `read_through`, `retention` and `archive`.
 
 mod archive;
 pub mod binding;
 mod cache;
+pub mod checkpoint;
 mod client;
 mod doctor;
 mod error;
@@ -52,14 +53,14 @@ pub use local::Attachment;
 pub use memory::{CacheClient, Freshness};
 pub use metrics::Stats;
 pub use model::{
-    BINARY_MARKER, EntryBody, LoadPolicy, Loaded, Memory, MemoryFilter, MemoryOrder, MemoryUpdate,
-    NewEntry, NewMemory, Origin, Page, PageRange, PrefixFilter, Row, SessionFilter, SessionInfo,
-    SessionOrder, StoredEntry, Tail,
+    AppendOptions, BINARY_MARKER, EntryBody, EntryKey, LoadPolicy, Loaded, Memory, MemoryFilter,
+    MemoryOrder, MemoryUpdate, NewEntry, NewMemory, Origin, Page, PageRange, PrefixFilter, Row,
+    SessionFilter, SessionInfo, SessionOrder, SessionWrite, StoredEntry, Tail, Truncation,
 };
 pub use options::{ClientOptions, Config, SessionBlock};
 pub use read_through::{LoadStep, LoadTicket};
 pub use retention::Erased;
-pub use session::{AppendOptions, Follower, Imported, Level, Session, Window};
+pub use session::{Follower, Imported, Level, Session, Snapshot, Window};
 pub use store::SCHEMA_VERSION;
 
 /// This release as major * 10000 + minor * 100 + patch, as the module and the schema state versions.

@@ -2,6 +2,7 @@
 //! draws are arguments, so the module, the client and the simulator all run the same code.
 
 pub mod adaptive;
+pub mod checkpoint;
 mod codec;
 mod credentials;
 pub mod cursor;

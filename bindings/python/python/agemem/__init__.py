@@ -1,6 +1,16 @@
 """Working memory and conversation history for AI agents: Postgres first, Redis as a cache."""
 
-from ._arguments import OMITTED, Entry, Freshness, Level, MemoryFields, NewMemory, Options
+from ._arguments import (
+    OMITTED,
+    Entry,
+    Freshness,
+    Level,
+    MemoryFields,
+    NewMemory,
+    Options,
+    SessionWrite,
+)
+from ._async.checkpoint_log import AsyncCheckpointLog
 from ._async.client import AsyncClient
 from ._async.session import AsyncSession
 from ._base import BaseClient, split_options
@@ -19,23 +29,31 @@ from ._errors import (
     OwnerMismatchError,
     UnavailableError,
 )
-from ._native import __version__, decode_entry, encode_json
+from ._native import Blob, __version__, decode_entry, encode_json
 from ._results import (
     ArchiveCounts,
+    ChangeOutcome,
+    ChannelHistory,
     Cursor,
     Erased,
     Loaded,
+    LogPosition,
     Memory,
     MemoryType,
     Page,
+    PendingWrite,
     Row,
     SessionInfo,
+    Snapshot,
+    StoredCheckpoint,
     StoredEntry,
     Tail,
+    Transcript,
     TtlExtension,
     Window,
 )
 from ._run_async import DeferredCancellation
+from ._sync.checkpoint_log import CheckpointLog
 from ._sync.client import Client
 from ._sync.session import Session
 
@@ -43,9 +61,14 @@ __all__ = [
     "OMITTED",
     "AgememError",
     "ArchiveCounts",
+    "AsyncCheckpointLog",
     "AsyncClient",
     "AsyncSession",
     "BaseClient",
+    "Blob",
+    "ChangeOutcome",
+    "ChannelHistory",
+    "CheckpointLog",
     "Client",
     "ConflictError",
     "Cursor",
@@ -61,6 +84,7 @@ __all__ = [
     "Level",
     "Loaded",
     "LoaderError",
+    "LogPosition",
     "Memory",
     "MemoryFields",
     "MemoryType",
@@ -71,11 +95,16 @@ __all__ = [
     "OverloadedError",
     "OwnerMismatchError",
     "Page",
+    "PendingWrite",
     "Row",
     "Session",
     "SessionInfo",
+    "SessionWrite",
+    "Snapshot",
+    "StoredCheckpoint",
     "StoredEntry",
     "Tail",
+    "Transcript",
     "TtlExtension",
     "UnavailableError",
     "Window",

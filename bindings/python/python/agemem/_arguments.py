@@ -1,8 +1,8 @@
 """The types of arguments."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 from typing_extensions import Required
@@ -30,6 +30,27 @@ class Entry:
     tokens: int | None = None
     pinned: bool = False
     binary: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SessionWrite:
+    """The changes of one session in one transaction.
+
+    It removes the entry `from_id` with those after it, and those of `removed`. It gives those of
+    `updates` another body, then appends `entries` and stores `row`. An entry is named by its id, or
+    under `expected` by its seq. With `requires_new_ids`, an id of `entries` that is stored raises
+    IdReusedError. `parent` is that of `client.session`, for `write_sessions`.
+    """
+
+    entries: Iterable[Any] = ()
+    updates: Mapping[str | int, Any] = field(default_factory=dict)
+    removed: Iterable[str | int] = ()
+    from_id: str | int | None = None
+    row: Any = None
+    expected: str | None = None
+    expected_row_version: int | None = None
+    requires_new_ids: bool = False
+    parent: str | None = None
 
 
 class Options(TypedDict, total=False):

@@ -9,7 +9,7 @@ from typing import Any
 from typing_extensions import Self, Unpack
 
 from . import _native
-from ._arguments import OMITTED, NewMemory, Options
+from ._arguments import OMITTED, NewMemory, Options, SessionWrite
 from ._errors import InvalidError
 
 atexit.register(_native.close_all_clients)
@@ -169,6 +169,21 @@ _FROM_URL_NAMES = Options.__optional_keys__ | {"database_url", "redis_url", "ten
 
 def encode_optional(value: object) -> bytes | None:
     return None if value is None else _native.encode_json(value)
+
+
+def encode_write(write: SessionWrite) -> dict[str, Any]:
+    """The fields of a write as arguments."""
+    return {
+        "entries": _native.encode_entries(write.entries),
+        "updated": list(write.updates),
+        "updates": _native.encode_entries(write.updates.values()),
+        "removed": list_ids(write.removed),
+        "from_id": write.from_id,
+        "row": encode_optional(write.row),
+        "expected": write.expected,
+        "expected_row_version": write.expected_row_version,
+        "requires_new_ids": write.requires_new_ids,
+    }
 
 
 def encode_fields(fields: Mapping[str, Any]) -> dict[str, Any]:

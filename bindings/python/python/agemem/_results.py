@@ -133,6 +133,18 @@ class Row(NamedTuple):
         return _native.decode_entry(self.json)
 
 
+class Snapshot(Tail):
+    """The newest entries of a session and its `row`, as they were at one instant."""
+
+    __match_args__ = ("cursor", "entries", "row")
+
+    def __init__(
+        self, cursor: Cursor, entries: "list[bytes] | _native.EntryList", row: Row | None
+    ) -> None:
+        super().__init__(cursor, entries)
+        self.row = row
+
+
 class SessionInfo(NamedTuple):
     """One session of a listing. Pass the last `page_token` as `after` for the next page.
 
@@ -208,3 +220,53 @@ class Loaded(NamedTuple):
     age: float
     cache_control: str
     etag: str | None
+
+
+class LogPosition(NamedTuple):
+    """The state of a checkpoint log: its session's cursor, and the seq before its last segment."""
+
+    cursor: Cursor
+    segment_seq: int
+
+
+class ChangeOutcome(NamedTuple):
+    """The result of a change of a checkpoint log. With `missing_channels`, nothing was stored."""
+
+    position: LogPosition
+    added_count: int
+    missing_channels: list[str]
+
+
+class PendingWrite(NamedTuple):
+    """A task's write of a node."""
+
+    task_id: str
+    channel: str
+    value: Any
+
+
+class StoredCheckpoint(NamedTuple):
+    """A checkpoint of a log. `versions` and `values` are lists of pairs, by channel."""
+
+    namespace: str
+    id: str
+    parent_id: str | None
+    body: "_native.Blob"
+    metadata: "_native.Blob"
+    versions: list[tuple[str, Any]]
+    values: list[tuple[str, Any]]
+    writes: list[PendingWrite]
+
+
+class ChannelHistory(NamedTuple):
+    """A channel's nearest node among a checkpoint's ancestors, and each later write with its task."""
+
+    seed: Any
+    writes: list[tuple[str, Any]]
+
+
+class Transcript(NamedTuple):
+    """The id and the blob of each message of a `TranscriptChannel`, up to some head."""
+
+    entries: "list[tuple[str, _native.Blob]]"
+    has_later_entries: bool

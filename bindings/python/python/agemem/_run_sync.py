@@ -37,6 +37,11 @@ def _wait_for_call(call: _native.Call) -> Any:
     return call.take_result()
 
 
+def get_session_lock(session_id: str) -> contextlib.nullcontext[None]:
+    """The calls of different threads have no order to keep."""
+    return contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def report_loader_failure(ticket: _native.Handle) -> Iterator[None]:
     """If the block raises, it reports that to the callers that wait for this load."""

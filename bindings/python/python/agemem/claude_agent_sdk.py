@@ -7,21 +7,17 @@ Storage layout, which the Node adapter shares:
 - A transcript with a subpath is the session `<main id>/<subpath>`, a child of the main one. The
   subpath is not escaped.
 - A transcript entry is one JSON entry. If it has a non-empty string `uuid`, its entry id is the
-  first 32 hexadecimal digits of the SHA-256 of its JSON text, so a repeated append stores nothing.
-  An entry with a stored `uuid` and other content is appended, and `load` returns it at the index of
-  the first version.
+  first 32 hexadecimal digits of the SHA-256 of its JSON text, unless that id is taken. An entry
+  that equals the latest one with its `uuid` is not stored again.
 - The row of a main transcript is `{"sdk": "python", "data": <summary data>}`, and is written with
   the entries, under `expected`. Each SDK has its own format of `data`, so a summary whose `sdk`
   differs is folded again from the entries.
 - `mtime` is `appended_at` in whole milliseconds. A main session without entries is not listed.
 """
 
-import asyncio
-import contextlib
+import functools
 import hashlib
-import weakref
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote
 
 from claude_agent_sdk import (
@@ -40,30 +36,20 @@ from . import (
     AsyncClient,
     AsyncSession,
     BaseClient,
-    ConflictError,
-    Cursor,
     Entry,
+    IdReusedError,
     InvalidError,
+    Row,
     SessionInfo,
+    SessionWrite,
+    Snapshot,
+    decode_entry,
     encode_json,
     split_options,
 )
 
 _SDK_NAME = "python"
 _PAGE_SIZE = 1000
-_SUMMARY_OVERHEAD_BYTES = 1500
-
-# One lock for each event loop and session id, while an append holds or awaits it.
-_append_locks: "weakref.WeakValueDictionary[tuple[object, str], asyncio.Lock]"
-_append_locks = weakref.WeakValueDictionary()
-
-
-class _Summary(NamedTuple):
-    """The summary of the history at `cursor`. It `is_stored` if the session row holds it."""
-
-    cursor: Cursor
-    data: dict[str, Any]
-    is_stored: bool
 
 
 class AgememSessionStore(SessionStore):
@@ -96,28 +82,19 @@ class AgememSessionStore(SessionStore):
 
     async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
         """Stores `entries` and the updated summary in one transaction."""
-        session, encoded = self.get_session(key), _encode_entries(entries)
-        if not encoded:
-            return
-        lock_key = (asyncio.get_running_loop(), session.id)
-        async with _append_locks.setdefault(lock_key, asyncio.Lock()):
-            if session.parent is not None:
-                await session.append(encoded)
-                return
-            while True:
-                with contextlib.suppress(ConflictError):
-                    has_duplicates = await self._append_with_summary(session, key, entries, encoded)
-                    break
-            # The fold included entries that were skipped as duplicates.
-            while has_duplicates:
-                with contextlib.suppress(ConflictError):
-                    await self._rebuild_summary(session, key)
-                    break
+        for index, entry in enumerate(entries):
+            if not isinstance(entry, dict):
+                raise TypeError(f"entries[{index}] must be a dict, not {type(entry).__name__}")
+        session = self.get_session(key)
+        build_write = functools.partial(_build_write, key, list(map(encode_json, entries)))
+        try:
+            await session.modify(build_write, limit=0)
+        except (IdReusedError, _TranscriptRequiredError):
+            await session.modify(build_write)
 
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
-        """The transcript with the latest version of each `uuid`, or None if it has no entry."""
-        entries = enumerate(await self.get_session(key).items())
-        return list({_get_uuid(entry) or index: entry for index, entry in entries}.values()) or None
+        """The transcript, or None if it has no entry."""
+        return await self.get_session(key).items() or None
 
     async def list_sessions(self, project_key: str) -> list[SessionStoreListEntry]:
         """The main transcripts of a project."""
@@ -131,7 +108,7 @@ class AgememSessionStore(SessionStore):
         summaries: list[SessionSummaryEntry] = []
         for info in await self._list_transcripts(prefix=_format_project_prefix(project_key)):
             key: SessionKey = {"project_key": project_key, "session_id": _parse_session_id(info)}
-            data = _get_summary_data(info)
+            data = _get_summary_data(info.row)
             if data is None:
                 data = _fold_entries({}, key, await self.get_session(key).items())
             mtime = _get_mtime(info)
@@ -148,46 +125,6 @@ class AgememSessionStore(SessionStore):
         main_id = self.get_session(main_key).id
         children = await self._list_transcripts(parent=main_id)
         return [info.id.removeprefix(f"{main_id}/") for info in children]
-
-    async def _append_with_summary(
-        self,
-        session: AsyncSession,
-        key: SessionKey,
-        entries: list[SessionStoreEntry],
-        encoded: list[Entry],
-    ) -> bool:
-        """Returns whether any of `entries` was a duplicate. It may raise ConflictError."""
-        summary = session.get_attachment()
-        if isinstance(summary, _Summary):
-            # After a conflict or a failure, the next attempt reads the summary again.
-            session.set_attachment(summary.cursor, None, 0)
-        else:
-            summary = await self._read_summary(session, key)
-        data = _fold_entries(summary.data, key, entries)
-        is_unchanged = summary.is_stored and data == summary.data
-        row = None if is_unchanged else {"sdk": _SDK_NAME, "data": data}
-        cursor = await session.append(encoded, expected=summary.cursor, row=row)
-        if cursor.seq != summary.cursor.seq + len(entries):
-            return True
-        size_bytes = _SUMMARY_OVERHEAD_BYTES + len(encode_json(data))
-        session.set_attachment(cursor, _Summary(cursor, data, is_stored=True), size_bytes)
-        return False
-
-    async def _read_summary(self, session: AsyncSession, key: SessionKey) -> _Summary:
-        # The listing returns the cursor and the row from one snapshot.
-        for info in await self.client.sessions(prefix=session.id, limit=1):
-            if info.id == session.id and (data := _get_summary_data(info)) is not None:
-                return _Summary(info.cursor, data, is_stored=True)
-        tail = await session.tail(None)
-        return _Summary(tail.cursor, _fold_entries({}, key, tail.items), is_stored=False)
-
-    async def _rebuild_summary(self, session: AsyncSession, key: SessionKey) -> None:
-        """Folds the whole transcript. It may raise ConflictError."""
-        tail = await session.tail(None)
-        row = {"sdk": _SDK_NAME, "data": _fold_entries({}, key, tail.items)}
-        stored_row = await session.row()
-        if tail.cursor.seq > 0 and (stored_row is None or stored_row.value != row):
-            await session.append([], expected=tail.cursor, row=row)
 
     async def _list_transcripts(
         self, *, prefix: str | None = None, parent: str | None = None
@@ -219,27 +156,41 @@ def _get_mtime(info: SessionInfo) -> int:
     return int(info.appended_at * 1000)
 
 
+class _TranscriptRequiredError(Exception):
+    """The summary must be folded again from all entries."""
+
+
+def _build_write(key: SessionKey, bodies: list[bytes], snapshot: Snapshot) -> SessionWrite | None:
+    """If `snapshot` lacks the entries, the write fails when it repeats one of them."""
+    stored_items, stored_bodies = snapshot.items, set(snapshot.entries)
+    latest_bodies = dict(zip(map(_get_uuid, stored_items), snapshot.entries, strict=True))
+    entries, added_items = [], []
+    for body, item in zip(bodies, map(decode_entry, bodies), strict=True):
+        if (uuid := _get_uuid(item)) is None or latest_bodies.get(uuid) != body:
+            has_id = uuid is not None and body not in stored_bodies
+            entries.append(Entry(body, hashlib.sha256(body).hexdigest()[:32] if has_id else None))
+            added_items.append(item)
+            stored_bodies.add(body)
+            latest_bodies[uuid] = body
+    row = None
+    if key.get("subpath") is None:
+        data = _get_summary_data(snapshot.row) if snapshot.cursor.seq else None
+        if data is None and len(stored_items) < snapshot.cursor.seq:
+            raise _TranscriptRequiredError
+        new_data = _fold_entries(data or _fold_entries({}, key, stored_items), key, added_items)
+        row = None if new_data == data else {"sdk": _SDK_NAME, "data": new_data}
+    return SessionWrite(entries=entries, row=row, requires_new_ids=True) if entries else None
+
+
 def _get_uuid(entry: SessionStoreEntry) -> str | None:
     uuid = entry.get("uuid")
-    return uuid if isinstance(uuid, str) else None
+    return uuid if isinstance(uuid, str) and uuid else None
 
 
-def _encode_entries(entries: Iterable[SessionStoreEntry]) -> list[Entry]:
-    """Omits an entry that has a `uuid` and repeats an earlier one of `entries`."""
-    encoded: dict[str | int, Entry] = {}
-    for index, entry in enumerate(entries):
-        if not isinstance(entry, dict):
-            raise TypeError(f"entries[{index}] must be a dict, not {type(entry).__name__}")
-        body = encode_json(entry)
-        entry_id = hashlib.sha256(body).hexdigest()[:32] if _get_uuid(entry) else None
-        encoded.setdefault(entry_id or index, Entry(body, id=entry_id))
-    return list(encoded.values())
-
-
-def _get_summary_data(info: SessionInfo) -> dict[str, Any] | None:
+def _get_summary_data(row: Row | None) -> dict[str, Any] | None:
     """None if the row is missing, or if the other SDK wrote it."""
-    row = info.row.value if info.row and info.entries > 0 else None
-    return row["data"] if isinstance(row, dict) and row.get("sdk") == _SDK_NAME else None
+    value = row and row.value
+    return value["data"] if isinstance(value, dict) and value.get("sdk") == _SDK_NAME else None
 
 
 def _fold_entries(

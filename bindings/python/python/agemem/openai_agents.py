@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,20 +18,22 @@ from . import (
     AsyncSession,
     BaseClient,
     ConflictError,
-    Cursor,
     DeferredCancellation,
     Entry,
     HistoryGoneError,
     Level,
-    _compaction,
+    SessionWrite,
+    Snapshot,
+    _envelopes,
     decode_entry,
     split_options,
 )
 
 # The SDK compares a scope and a tail id to detect a switch of branch. A session has one branch,
 # and its cursor detects every change.
-_WINDOW_SCOPE = ("window",)
+_COMPACTION_SCOPE = ("history",)
 _TAIL_ID = 1
+_PAGE_SIZE = 200
 
 
 class AgememSession(SessionABC):
@@ -86,15 +89,13 @@ class AgememSession(SessionABC):
         self._check_open()
         runner_window = self._take_history_window()
         limit = self._resolve_limit(limit)
-        if self._has_budget and (tail := _compaction_tail.get()) is not None:
+        if (tail := _compaction_tail.get()) is not None:
             tail.row_id = _TAIL_ID
         items = await self.session.items(
             limit, max_entries=self._max_entries, max_tokens=self._max_tokens, level=self._level
         )
-        if limit is None and self._has_budget and _compaction.is_encrypted(items):
-            if runner_window is None:
-                return (await self._read_window(self._level))[1]
-            # Report a limit, so that the Runner drops decrypted tool outputs without a call.
+        if limit is None and self._has_budget and items and _envelopes.is_envelope(items[-1]):
+            # An envelope may expire before the next. With a limit, the Runner drops orphan outputs.
             limit = len(items)
         if runner_window is not None:
             runner_window.limit = limit
@@ -107,7 +108,7 @@ class AgememSession(SessionABC):
         """Appends items, all or none. A cancellation is deferred until the write completes."""
         self._check_open()
         if items:
-            entries = items if self._count_tokens is None else self._create_entries(items)
+            entries = self._create_entries(items)
             with DeferredCancellation():
                 await self.session.append(entries)
 
@@ -137,23 +138,19 @@ class AgememSession(SessionABC):
         limit = resolve_session_limit(limit, self.session_settings)
         return None if limit is None or limit < 0 else limit
 
-    def _create_entries(self, items: list[TResponseInputItem]) -> list[Entry]:
-        count_tokens = self._count_tokens
-        return [Entry(item, tokens=count_tokens(item) if count_tokens else None) for item in items]
-
-    async def _read_window(self, level: Level) -> tuple[Cursor, list[TResponseInputItem]]:
-        while True:
-            window = await self.session.window(
-                self._max_entries, max_tokens=self._max_tokens, level=level
-            )
-            if not _compaction.is_encrypted(items := window.items):
-                return window.cursor, items
-            try:
-                return window.cursor, await _compaction.extend_to_append_start(self.session, window)
-            except HistoryGoneError:
-                if level not in ("strict", "cached"):
-                    raise
-                level = "strict"
+    def _create_entries(self, items: list[Any]) -> list[Any]:
+        if not self._has_budget and self._count_tokens is None:
+            return items
+        plain_items, count_tokens = _envelopes.decrypt_items(items), self._count_tokens
+        stored_items = (
+            map(_envelopes.label_envelope, items, plain_items) if self._has_budget else items
+        )
+        if count_tokens is None:
+            return list(stored_items)
+        return [
+            Entry(stored, tokens=count_tokens(item))
+            for stored, item in zip(stored_items, plain_items, strict=True)
+        ]
 
     # The rest are the private hooks that the SDK's wrappers call on its own stores.
 
@@ -164,54 +161,50 @@ class AgememSession(SessionABC):
 
     @property
     def _compaction_scope(self) -> tuple[str] | None:
-        """With a scope, a manual compaction replaces a snapshot rather than the whole history."""
-        return _WINDOW_SCOPE if self._has_budget and self._resolve_limit(None) is None else None
+        """With a scope, every compaction replaces a snapshot rather than the whole history."""
+        is_partial = self._has_budget or self._resolve_limit(None) is not None
+        return _COMPACTION_SCOPE if is_partial or not self._overrides_storage() else None
 
     async def _pop_item_with_validation(
         self, validate: Callable[[TResponseInputItem], None]
     ) -> TResponseInputItem | None:
-        self._check_open()
-        while True:
-            tail = await self.session.tail(1)
-            if not (items := tail.items):
-                return None
-            validate(items[0])
-            with contextlib.suppress(ConflictError):
-                await await_session_mutation(self.session.pop(expected=tail.cursor))
-                return items[0]
+        def build_write(snapshot: Snapshot) -> SessionWrite | None:
+            for item in snapshot.items:
+                validate(item)
+            return SessionWrite(from_id=snapshot.cursor.seq) if snapshot.entries else None
 
-    async def _atomic_replace_items(self, items: list[TResponseInputItem]) -> bool:
-        if self._overrides_storage():
-            return False
         self._check_open()
-        await self.session.replace(await self.session.cursor(), self._create_entries(items))
-        return True
+        snapshot = await await_session_mutation(self.session.modify(build_write, limit=1))
+        return next(iter(snapshot.items), None)
 
     async def _get_compaction_snapshot(
         self, limit: int, *, prune_prefix: Callable[[TResponseInputItem], bool] | None = None
     ) -> _CompactionSnapshot | None:
-        """With a window, the history to compact is the window: all that the model has received."""
+        """The history to compact is what `get_items()` returns: all that the model receives."""
         if self._overrides_storage():
             return None
         self._check_open()
-        is_window = self._compaction_scope is not None
-        if is_window:
-            cursor, items = await self._read_window("strict")
-            is_complete, items = len(items) <= limit, items[-limit:]
-        else:
-            tail = await self.session.tail(limit)
-            cursor, items = tail.cursor, tail.items
-            is_complete = len(items) == cursor.seq
+        budget: dict[str, Any] = {}
+        if (session_limit := self._resolve_limit(None)) is None and self._has_budget:
+            budget = {"max_entries": self._max_entries, "max_tokens": self._max_tokens}
+        read_limit = limit + 1 if session_limit is None else min(limit + 1, session_limit)
+        tail = await (self.session.window(**budget) if budget else self.session.tail(read_limit))
+        is_complete, items = len(items := tail.items) <= limit, items[-limit:]
+
+        async def replace_items(item_count: int, entries: list[Any]) -> bool:
+            try:
+                await self.session.replace(tail.cursor, entries, limit=item_count, **budget)
+            except ConflictError:
+                return False
+            if prune_prefix is not None:
+                with contextlib.suppress(ConflictError, HistoryGoneError):
+                    await self._remove_expired_prefix(prune_prefix)
+            return True
 
         async def replace_suffix(start: int, output: list[TResponseInputItem]) -> bool:
             self._check_open()
-            if start >= len(items):
-                return False
-            entries = self._create_entries(output)
-            if is_window:
-                entries = _compaction.pin_summary(entries)
-            return await await_session_mutation(
-                self._replace_items(cursor, items[start:], entries, prune_prefix)
+            return start < len(items) and await await_session_mutation(
+                replace_items(len(items) - start, self._create_entries(output))
             )
 
         # The caller may change the items that it receives.
@@ -219,23 +212,14 @@ class AgememSession(SessionABC):
             copy.deepcopy(items), is_complete, replace_suffix, tail_id=_TAIL_ID
         )
 
-    async def _replace_items(
-        self,
-        expected: Cursor,
-        items: list[TResponseInputItem],
-        entries: list[Entry],
-        prune_prefix: Callable[[TResponseInputItem], bool] | None,
-    ) -> bool:
-        try:
-            cursor = await _compaction.replace_summarized_items(
-                self.session, expected, items, entries
-            )
-        except (ConflictError, HistoryGoneError):
-            return False
-        if prune_prefix is not None:
-            older_count = cursor.seq - len(entries)
-            with contextlib.suppress(ConflictError, HistoryGoneError):
-                await _compaction.prune_expired_prefix(
-                    self.session, cursor, older_count, prune_prefix
-                )
-        return True
+    async def _remove_expired_prefix(self, is_expired: Callable[[Any], bool]) -> None:
+        expired_ids: list[str] = []
+        at = await self.session.cursor()
+        while len(expired_ids) % _PAGE_SIZE == 0:
+            page = await self.session.page(len(expired_ids), _PAGE_SIZE, at=at)
+            expired = list(itertools.takewhile(lambda entry: is_expired(entry.item), page.entries))
+            expired_ids += (entry.id for entry in expired)
+            if not expired:
+                break
+        if expired_ids:
+            await self.session.remove_entries(expired_ids)

@@ -42,6 +42,17 @@ begin
     return s.sid;
 end $$;
 
+-- Raises AG001 unless `expected` is null or the version of the session's row, which is 0 for none.
+create function agemem.check_row_version(sid bigint, expected bigint) returns void language plpgsql stable
+set enable_seqscan = off as $$
+declare
+    stored_version constant bigint := coalesce((select x.row_version from agemem.sessions x where x.sid = $1 and $2 is not null), 0);
+begin
+    if expected <> stored_version then
+        raise 'the row is not at the expected version' using errcode = 'AG001', detail = stored_version::text;
+    end if;
+end $$;
+
 -- Stores the row of a locked session, and returns its version.
 create function agemem.write_row(sid bigint, row_json bytea, expected bigint = null) returns bigint
 language plpgsql set enable_seqscan = off as $$
@@ -50,7 +61,7 @@ declare
 begin
     select x.tenant, x.id, x.row_version into s from agemem.sessions x where x.sid = write_row.sid;
     if expected <> s.row_version then
-        raise 'the row is not at the expected version' using errcode = 'AG001', detail = s.row_version::text;
+        perform agemem.check_row_version(sid, expected);
     end if;
     -- The purge raises the cached version to the unused one below this.
     s.row_version := agemem.next_version(s.row_version + 1);
@@ -87,11 +98,13 @@ $$;
 --   pinned       whether each entry is pinned
 --   row_json     the session row, stored in the same transaction
 --   times        each entry's creation time, for a restore
+--   requires_new_ids  raise AG003 in place of skipping a stored entry, unless this is a retry
 --   skip_locked  return nulls in place of waiting for the session's lock
 create function agemem.append_entries(
     tenant text, id text, ids text[], bodies bytea[], tokens integer[], owner text, call text, fresh boolean,
     skip_locked boolean = false, expected text = null, retried float8 = null, pinned boolean[] = null,
     row_json bytea = null, parent text = null, times timestamptz[] = null, kind text = '', sent_at timestamptz = null,
+    expected_row_version bigint = null, requires_new_ids boolean = false,
     out cursor text, out head text, out prev text, out stored_owner text, out row_version bigint
 ) language plpgsql set enable_seqscan = off set plan_cache_mode = force_generic_plan as $$
 declare
@@ -141,7 +154,7 @@ begin
             select from agemem.entries e where e.sid = s.sid and e.id = n.id limit 1) stored);
     end if;
     if has_stored_ids then
-        select min(n.id) filter (where e.body <> n.body), max(e.seq),
+        select min(n.id) filter (where e.body <> n.body or (e.id is not null and requires_new_ids and retried is null)), max(e.seq),
                array_agg(n.id order by n.index) filter (where e.id is null),
                array_agg(n.body order by n.index) filter (where e.id is null),
                array_agg(n.tokens order by n.index) filter (where e.id is null),
@@ -171,6 +184,9 @@ begin
     end if;
     if expected <> s.cursor then
         perform agemem.check_cursor(s.cursor, expected);
+    end if;
+    if expected_row_version is not null then
+        perform agemem.check_row_version(s.sid, expected_row_version);
     end if;
     if row_json is not null then
         row_version := agemem.write_row(s.sid, row_json);

@@ -11,6 +11,7 @@
 --   AG006  the memories to consolidate have different owners
 --   AG007  the session or memory has another owner, or none
 --   AG008  the write was sent before an erasure: see scope.sql
+--   AG009  an entry does not exist; the detail is its id
 --   22023  a parameter is not valid
 
 -- Microseconds of the clock, raised where needed to exceed `previous`.

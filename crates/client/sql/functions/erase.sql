@@ -29,6 +29,18 @@ begin
     return query select * from agemem.delete_sessions(tenant, sids);
 end $$;
 
+-- As `erase_sessions` for one session, if it is at the `expected` cursor and row version.
+create function agemem.erase_session(tenant text, id text, owner text, expected text, expected_row_version bigint)
+returns table (kind text, purged_id text, version bigint) language plpgsql as $$
+begin
+    if expected is not null or expected_row_version is not null then
+        perform agemem.lock_session_ids(tenant, array[id]);
+        perform agemem.check_row_version(s.sid, expected_row_version)
+           from agemem.lock_existing_session(tenant, id, owner, expected, null, null) s;
+    end if;
+    return query select * from agemem.erase_sessions(tenant, array[id], owner);
+end $$;
+
 -- Deletes memories of any owner. Those that have merely expired need no fence.
 create function agemem.delete_memories(tenant text, ids text[], is_erasure boolean = true)
 returns table (kind text, purged_id text, version bigint) language plpgsql set enable_seqscan = off as $$

@@ -136,10 +136,11 @@ end $$;
 
 -- Puts these entries in place of the history up to the cursor `upto`. Later entries stay, after
 -- them. The new history is staged under the negated sid before the session is locked, so appends
--- wait only while the session's sid is swapped.
+-- wait only while the session's sid is swapped. `is_maintenance` keeps the time of its last change.
 create function agemem.replace(
     tenant text, id text, upto text, ids text[], bodies bytea[], tokens integer[] = null, owner text = null,
-    pinned boolean[] = null, parent text = null, validated boolean = false, kind text = '', sent_at timestamptz = null
+    pinned boolean[] = null, parent text = null, validated boolean = false, kind text = '', sent_at timestamptz = null,
+    expected text = null, is_maintenance boolean = false
 ) returns table (cursor text) language plpgsql set enable_seqscan = off as $$
 declare
     empty_chain constant bytea := agemem.start_chain(tenant, id);
@@ -173,7 +174,8 @@ begin
             perform agemem.copy_entries(snapshot.sid, replaced_seq, snapshot.seq, -snapshot.sid, empty_chain);
         end if;
         perform agemem.lock_session(tenant, id, owner, parent, kind, sent_at);
-        select x.sid, x.epoch, x.seq into s from agemem.sessions x where x.tenant = replace.tenant and x.id = replace.id;
+        select x.sid, x.epoch, x.seq, x.cursor, x.updated_at into s from agemem.sessions x where x.tenant = replace.tenant and x.id = replace.id;
+        perform agemem.check_cursor(s.cursor, expected);
         exit when s.sid = snapshot.sid and s.epoch = snapshot.epoch;
         delete from agemem.entries e where e.sid = -snapshot.sid;
     end loop;
@@ -188,6 +190,7 @@ begin
      where x.sid = s.sid returning cardinality(x.pinned_seqs) into pinned_count;
     perform agemem.check_pinned_count(pinned_count) where true = any(pinned);
     cursor := agemem.start_new_epoch(-s.sid, s.seq - replaced_seq + inserted_count);
+    update agemem.sessions x set updated_at = s.updated_at where x.sid = -s.sid and is_maintenance;
     return next;
 end $$;
 

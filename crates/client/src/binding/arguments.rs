@@ -7,7 +7,9 @@ use bytes::Bytes;
 
 use super::value::Value;
 use crate::options::to_duration;
-use crate::{Cursor, Error, Freshness, Importance, Level, MemoryType, NewEntry, SessionOrder};
+use crate::{
+    Cursor, EntryKey, Error, Freshness, Importance, Level, MemoryType, NewEntry, SessionOrder,
+};
 
 /// Why the arguments of a call were refused. Each message names the parameter.
 #[derive(Debug)]
@@ -68,7 +70,7 @@ pub(super) trait FromValue: Sized {
     fn from_value(parameter: &str, value: Value) -> Converted<Self>;
 }
 
-fn reject_type<T>(parameter: &str, expected: &str, value: &Value) -> Converted<T> {
+pub(super) fn reject_type<T>(parameter: &str, expected: &str, value: &Value) -> Converted<T> {
     let actual = match value {
         Value::Null => "null",
         Value::Bool(_) => "a boolean",
@@ -97,6 +99,8 @@ macro_rules! convert_variants {
 }
 
 convert_variants! {
+    i64, "an integer": Value::Integer(number) => number;
+    EntryKey, "an id or a seq": Value::Text(id) => Self::Id(id), Value::Integer(seq) => Self::Seq(seq.max(0) as u64);
     bool, "a boolean": Value::Bool(flag) => flag;
     f64, "a number": Value::Float(number) => number, Value::Integer(number) => number as f64;
     String, "a string": Value::Text(text) => text;
@@ -138,6 +142,35 @@ impl FromValue for Vec<String> {
         };
         let element_name = format!("each of {parameter}");
         values.into_iter().map(|value| String::from_value(&element_name, value)).collect()
+    }
+}
+
+/// A list, which is empty if it is null.
+pub(super) struct List<T>(pub(super) Vec<T>);
+
+impl<T: FromValue> FromValue for List<T> {
+    fn from_value(parameter: &str, value: Value) -> Converted<Self> {
+        match value {
+            Value::Null => Ok(Self(Vec::new())),
+            Value::List(values) => values
+                .into_iter()
+                .map(|value| T::from_value(parameter, value))
+                .collect::<Converted<_>>()
+                .map(Self),
+            other => reject_type(parameter, "a list", &other),
+        }
+    }
+}
+
+impl<A: FromValue, B: FromValue> FromValue for (A, B) {
+    fn from_value(parameter: &str, value: Value) -> Converted<Self> {
+        let Value::List(values) = value else { return reject_type(parameter, "a pair", &value) };
+        match <[Value; 2]>::try_from(values) {
+            Ok([first, second]) => {
+                Ok((A::from_value(parameter, first)?, B::from_value(parameter, second)?))
+            }
+            Err(values) => reject_type(parameter, "a pair", &Value::List(values)),
+        }
     }
 }
 

@@ -11,15 +11,20 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
-use super::arguments::{Arguments, Converted};
-use super::parameters::{Omittable, Parameter};
+use super::arguments::{Arguments, Converted, List};
+use super::parameters::{Fields, NamedWrite, Omittable, Parameter};
 use super::results::record;
 use super::value::Value;
+use crate::checkpoint::{
+    Blob, Change, ChangeOptions, Checkpoint, CheckpointListing, CheckpointRange, NewCheckpoint,
+    Removal, Threads, TranscriptWrite, Write,
+};
 use crate::error::ensure_valid;
 use crate::{
     AppendOptions, Budget, CacheClient, Client, Cursor, Error, Follower, Freshness, Level,
     LoadPolicy, LoadTicket, MemoryAttributes, MemoryFilter, MemoryOrder, MemoryUpdate, NewEntry,
-    NewMemory, PageRange, PrefixFilter, Result, Session, SessionFilter, TtlUpdate,
+    NewMemory, PageRange, PrefixFilter, Result, Session, SessionFilter, SessionWrite, Snapshot,
+    TtlUpdate,
 };
 
 /// A call in progress. Dropping it cancels the call.
@@ -65,9 +70,7 @@ macro_rules! define_calls {
 
 define_calls! {
     session: Session {
-        append(entries: Vec<NewEntry>, expected: Option<Cursor>, row: Option<Bytes>) => {
-            session.append_with(entries, AppendOptions { expected, row }).await?
-        };
+        append(entries: Vec<NewEntry>, options: AppendOptions) => session.append_with(entries, options).await?;
         cursor() => session.cursor().await?;
         tail(limit: Omittable<Option<usize>>, level: Level) => {
             let tail = session.tail(limit.0.map_or(50, |limit| limit.unwrap_or(usize::MAX)), level).await?;
@@ -82,25 +85,35 @@ define_calls! {
                 model_input: Value::Entries(model_input), tokens: window.tokens, over_budget: window.over_budget,
             })
         };
-        items(limit: Option<usize>, budget: Budget, level: Level) => {
-            if limit.is_some() || budget == Budget::default() {
-                Value::Items(session.convert_tail(session.tail(limit.unwrap_or(usize::MAX), level).await?))
+        items(limit: Option<usize>, budget: Budget, level: Level, with_cursor: Option<bool>) => {
+            let (cursor, items) = if limit.is_some() || budget == Budget::default() {
+                let tail = session.tail(limit.unwrap_or(usize::MAX), level).await?;
+                (tail.cursor.clone(), Value::Items(session.convert_tail(tail)))
             } else {
                 let window = session.window(budget, level).await?;
-                Value::Items(session.to_entry_list(window.get_model_input(), window.first_loaded_seq))
-            }
+                (window.cursor.clone(), Value::Items(session.to_entry_list(window.get_model_input(), window.first_loaded_seq)))
+            };
+            if with_cursor == Some(true) { Value::from((cursor, items)) } else { items }
         };
         page(range: PageRange) => session.page(&range).await?;
         follow(after: Option<Cursor>) => session.follow(after.as_ref()).await?;
         pop(expected: Option<Cursor>) => session.pop_at(expected.as_ref()).await?;
         clear() => session.clear().await?;
-        truncate(at: Cursor, entries: Option<Vec<NewEntry>>, expected: Option<Cursor>) => {
-            session.truncate_with(&at, entries.unwrap_or_default(), expected.as_ref()).await?
+        get_entry(id: String) => session.get_entry(&id).await?;
+        snapshot(limit: Option<usize>) => {
+            let Snapshot { tail, row } = session.snapshot(limit.unwrap_or(usize::MAX)).await?;
+            record!(Snapshot { cursor: tail.cursor.clone(), entries: Value::Entries(session.convert_tail(tail)), row: row })
         };
-        replace(upto: Cursor, entries: Vec<NewEntry>) => session.replace(&upto, entries).await?;
+        write(write: SessionWrite) => session.write(write).await?;
+        replace(upto: Cursor, entries: Vec<NewEntry>, limit: Option<usize>, budget: Budget) => {
+            match limit.is_none() && budget == Budget::default() {
+                true => session.replace(&upto, entries).await?,
+                false => session.replace_covered(&upto, budget, limit.unwrap_or(usize::MAX), entries).await?,
+            }
+        };
         fork(new_id: String, at: Option<Cursor>) => session.fork(&new_id, at.as_ref()).await.map(drop)?;
         set_owner(owner: String) => session.set_owner(&owner).await.map(drop)?;
-        erase() => session.erase().await?;
+        erase(expected: Option<Cursor>, expected_row_version: Option<u64>) => session.erase_at(expected.as_ref(), expected_row_version).await?;
         import_file(path: PathBuf) => {
             // Opening a pipe or a network file can block, and a call starts on the caller's event loop.
             let file = tokio::fs::File::open(&path).await.map_err(|cause| Error::from_file(&path, cause))?;
@@ -110,6 +123,30 @@ define_calls! {
         set_projection(r#type: String, cursor: Cursor, payload: Bytes) => session.set_projection(&r#type, &cursor, &payload).await?;
         row(level: Freshness) => session.row(level).await?;
         set_row(json: Bytes, expected_version: Option<u64>) => session.set_row(&json, expected_version).await?;
+
+        get_checkpoint(namespace: String, id: Option<String>) => session.open_checkpoint_log().get_checkpoint(&namespace, id.as_deref()).await?;
+        get_transcript(namespace: String, id: String, head: u64) => session.open_checkpoint_log().get_transcript(&namespace, &id, head).await?;
+        get_channel_histories(namespace: String, id: Option<String>, channels: Vec<String>) => {
+            session.open_checkpoint_log().get_channel_histories(&namespace, id.as_deref(), &channels).await?
+        };
+        list_checkpoint_metadata() => session.open_checkpoint_log().list_metadata().await?;
+        put_checkpoint(checkpoint: NewCheckpoint, options: ChangeOptions) => {
+            session.open_checkpoint_log().append_change(Change::Checkpoint(checkpoint.into()), options).await?
+        };
+        put_writes(namespace: String, id: String, writes: List<Fields<Write>>, options: ChangeOptions) => {
+            session.open_checkpoint_log().append_change(Change::Writes((namespace, id), writes.into_groups()), options).await?
+        };
+        import_checkpoints(checkpoints: List<Fields<Checkpoint>>) => {
+            session.open_checkpoint_log().append_change(Change::Import(checkpoints.into_groups()), ChangeOptions::default()).await?.added_count
+        };
+        import_transcript(namespace: String, id: String, entries: List<(String, Blob)>) => {
+            let transcript = TranscriptWrite { channel: String::new(), id, base: 0, fork: None, entries: entries.0 };
+            session.open_checkpoint_log().append_change(Change::ImportTranscript(namespace, transcript), ChangeOptions::default()).await.map(drop)?
+        };
+        prune_checkpoints(delta_channels: Vec<String>) => session.open_checkpoint_log().remove_checkpoints(&Removal::Superseded, &delta_channels).await?;
+        remove_runs(run_ids: Vec<String>, checkpoint_ids: Vec<String>, delta_channels: Vec<String>) => {
+            session.open_checkpoint_log().remove_checkpoints(&Removal::Runs { run_ids, checkpoint_ids }, &delta_channels).await?
+        };
     }
 }
 
@@ -122,6 +159,16 @@ define_calls! {
         render_metrics() => client.render_metrics();
         health() => client.health().await?;
         sessions(filter: SessionFilter) => client.sessions(&filter).await?;
+        write_sessions(writes: List<Fields<NamedWrite>>) => {
+            let open_session = |NamedWrite { id, parent, write }| {
+                Ok((parent.iter().try_fold(client.session(&id)?, |session, parent| session.with_parent(parent))?, write))
+            };
+            client.write_sessions(writes.into_groups().into_iter().map(open_session).collect::<Result<_>>()?).await?
+        };
+        list_checkpoints(session_id: Option<String>, prefix: Option<String>, range: CheckpointRange, limit: Option<usize>) => {
+            let threads = session_id.map_or_else(|| Threads::WithPrefix(prefix.unwrap_or_default()), Threads::One);
+            client.list_checkpoints(threads, range, limit.unwrap_or(usize::MAX))
+        };
         list_tenants() => client.list_tenants().await?;
         erase_owner(owner: String) => client.erase_owner(&owner).await?;
         erase_tenant(tenant: String) => client.erase_tenant(&tenant).await?;
@@ -168,6 +215,12 @@ define_calls! {
 define_calls! {
     follower: Arc<tokio::sync::Mutex<Follower>> {
         receive_entry() => follower.lock().await.receive_entry().await?;
+    }
+}
+
+define_calls! {
+    listing: Arc<tokio::sync::Mutex<CheckpointListing>> {
+        read_page() => listing.lock().await.read_page().await?;
     }
 }
 

@@ -30,6 +30,7 @@ pub fn list_calls() -> impl Iterator<Item = (&'static str, &'static str)> {
         ("session", calls::session::NAMES),
         ("cache", calls::cache::NAMES),
         ("follower", calls::follower::NAMES),
+        ("listing", calls::listing::NAMES),
         ("ticket", calls::ticket::NAMES),
     ];
     tables.into_iter().flat_map(|(receiver, names)| names.iter().map(move |name| (receiver, *name)))
@@ -60,6 +61,7 @@ impl Receiver {
             Self::Session(session) => calls::session::prepare_call(session, name, arguments),
             Self::Cache(cache) => calls::cache::prepare_call(cache, name, arguments),
             Self::Follower(follower) => calls::follower::prepare_call(follower, name, arguments),
+            Self::Listing(listing) => calls::listing::prepare_call(listing, name, arguments),
             Self::Ticket(ticket) => calls::ticket::prepare_call(ticket, name, arguments),
         }?;
         let convert_panic = |panic: Box<dyn std::any::Any + Send>| {

@@ -3,6 +3,7 @@
 
 mod arguments;
 mod calls;
+mod checkpoints;
 mod dispatch;
 mod handle;
 mod parameters;
@@ -15,4 +16,4 @@ pub use calls::CallFuture;
 pub use dispatch::{ItemPrediction, list_calls};
 pub use handle::{HandlePath, SharedClients};
 pub use parameters::convert_memory_attributes;
-pub use value::{EntryList, Receiver, Value};
+pub use value::{EntryList, MAX_ARGUMENT_DEPTH, Receiver, Value};

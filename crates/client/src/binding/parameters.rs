@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use super::arguments::{ArgumentError, Arguments, Converted, FromValue, JsonText};
+use super::arguments::{
+    ArgumentError, Arguments, Converted, FromValue, JsonText, List, reject_type,
+};
 use super::value::Value;
 use crate::{
-    Budget, Cursor, Importance, LoadPolicy, MemoryAttributes, MemoryFilter, MemoryOrder,
-    MemoryType, MemoryUpdate, NewMemory, PageRange, PrefixFilter, SessionFilter, SessionOrder,
-    TtlUpdate,
+    AppendOptions, Budget, Bytes, Cursor, EntryKey, Importance, LoadPolicy, MemoryAttributes,
+    MemoryFilter, MemoryOrder, MemoryType, MemoryUpdate, NewEntry, NewMemory, PageRange,
+    PrefixFilter, SessionFilter, SessionOrder, SessionWrite, Truncation, TtlUpdate,
 };
 
 /// One named argument, or a struct of several.
@@ -41,8 +43,50 @@ macro_rules! define_parameter_groups {
         }
     )*};
 }
+pub(super) use define_parameter_groups;
+
+/// An argument that is an object of the arguments of `T`.
+pub(super) struct Fields<T>(pub(super) T);
+
+impl<T: Parameter> FromValue for Fields<T> {
+    fn from_value(parameter: &str, value: Value) -> Converted<Self> {
+        let Value::Fields(fields) = value else {
+            return reject_type(parameter, "an object", &value);
+        };
+        let arguments = &mut Arguments(fields);
+        let group = T::take_from(arguments, parameter)?;
+        arguments.check_consumed().map(|()| Self(group))
+    }
+}
+
+impl<T> List<Fields<T>> {
+    pub(super) fn into_groups(self) -> Vec<T> {
+        self.0.into_iter().map(|fields| fields.0).collect()
+    }
+}
+
+/// A write with the session that it is for.
+pub(super) struct NamedWrite {
+    pub(super) id: String,
+    pub(super) parent: Option<String>,
+    pub(super) write: SessionWrite,
+}
 
 define_parameter_groups! {
+    AppendOptions { expected: Option<Cursor>, row: Option<Bytes>, expected_row_version: Option<u64>, requires_new_ids: Option<bool> } => {
+        Self { expected, row, expected_row_version, requires_new_ids: requires_new_ids.unwrap_or(false) }
+    };
+    SessionWrite {
+        at: Option<Cursor>, from_id: Option<EntryKey>, updated: List<EntryKey>, updates: Option<Vec<NewEntry>>, removed: List<EntryKey>,
+        entries: Option<Vec<NewEntry>>, options: AppendOptions
+    } => {
+        if at.is_some() && from_id.is_some() {
+            return Err(ArgumentError::WrongType("at and from_id exclude each other".into()));
+        }
+        let (truncation, updates) = (at.map(Truncation::After).or(from_id.map(Truncation::From)), updated.0.into_iter().zip(updates.unwrap_or_default()).collect());
+        Self { truncation, updates, removed: removed.0, entries: entries.unwrap_or_default(), options, base: None }
+    };
+    NamedWrite { id: String, parent: Option<String>, write: SessionWrite } => Self { id, parent, write };
     Budget { max_entries: Option<u64>, max_tokens: Option<u64> } => Self { max_entries, max_tokens };
     PageRange {
         after: Option<u64>, limit: Option<usize>, at: Option<Cursor>, before: Option<u64>, from_end: Option<bool>

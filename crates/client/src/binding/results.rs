@@ -21,6 +21,7 @@ macro_rules! convert_results {
         }
     )*};
 }
+pub(super) use convert_results;
 
 /// A [`Value::Record`] of the class `$class`.
 macro_rules! record {
@@ -39,6 +40,12 @@ impl<T: Into<Value>> From<Option<T>> for Value {
 impl<T: Into<Value>> From<Vec<T>> for Value {
     fn from(values: Vec<T>) -> Self {
         Self::List(values.into_iter().map(Into::into).collect())
+    }
+}
+
+impl<A: Into<Value>, B: Into<Value>> From<(A, B)> for Value {
+    fn from((first, second): (A, B)) -> Self {
+        Self::List(vec![first.into(), second.into()])
     }
 }
 

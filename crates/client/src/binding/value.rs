@@ -6,9 +6,13 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
+use crate::checkpoint::{Blob, CheckpointListing};
 use crate::{
     CacheClient, Client, Cursor, EntryBody, Follower, LoadTicket, NewEntry, Session, Tail,
 };
+
+/// The most levels of lists and objects in an argument.
+pub const MAX_ARGUMENT_DEPTH: usize = 48;
 
 /// An argument or a result.
 pub enum Value {
@@ -24,13 +28,15 @@ pub enum Value {
     Text(String),
     /// A byte string.
     Bytes(Bytes),
+    /// A serialized value of a checkpoint.
+    Blob(Blob),
     /// A list.
     List(Vec<Value>),
     /// An argument of a type that no call accepts, with the name of that type.
     Unsupported(String),
     /// An argument: entries that the binding has encoded.
     NewEntries(Vec<NewEntry>),
-    /// An argument: an element of a list that has arguments of its own, by name.
+    /// An argument: an object that has arguments of its own, by name.
     Fields(Vec<(String, Value)>),
     /// A result: a cursor.
     Cursor(Cursor),
@@ -95,6 +101,8 @@ pub enum Receiver {
     Cache(CacheClient),
     /// The result of `follow`.
     Follower(Arc<tokio::sync::Mutex<Follower>>),
+    /// The result of `list_checkpoints`.
+    Listing(Arc<tokio::sync::Mutex<CheckpointListing>>),
     /// The right to run a loader, until it is completed.
     Ticket(Arc<Mutex<Option<LoadTicket>>>),
 }

@@ -20,6 +20,20 @@ const GENERATION_BUCKET_COUNT: usize = 64;
 /// What a caller has derived from a session's history. See [`crate::Session::set_attachment`].
 pub type Attachment = Arc<dyn Any + Send + Sync>;
 
+/// Who has derived an attachment.
+#[derive(Clone, Copy)]
+pub(crate) enum AttachmentSlot {
+    Caller,
+    ThreadIndex,
+}
+
+struct StoredAttachment {
+    value: Attachment,
+    /// The scope in which it was set, whose owner alone receives it.
+    owner: Option<Arc<str>>,
+    size_bytes: usize,
+}
+
 /// The entries that every window of a history holds, wherever its start is.
 pub(crate) struct PinnedEntries {
     /// The cursor at which they were read.
@@ -37,9 +51,8 @@ struct LocalTail {
     /// How many of the newest entries the last window read.
     window_entry_count: usize,
     pinned: Option<(Arc<PinnedEntries>, usize)>,
-    /// With the owner in whose scope it was set, which alone receives it.
-    attachment: Option<(Attachment, Option<Arc<str>>)>,
-    attachment_bytes: usize,
+    /// One for each [`AttachmentSlot`].
+    attachments: [Option<StoredAttachment>; 2],
     /// The sum of the entries' counted bytes.
     entry_bytes: usize,
     read_at: Instant,
@@ -55,8 +68,12 @@ impl LocalTail {
             + name_bytes
             + slot_bytes
             + self.entry_bytes
-            + self.attachment_bytes
+            + self.count_attachment_bytes()
             + self.pinned.as_ref().map_or(0, |(_, bytes)| *bytes)
+    }
+
+    fn count_attachment_bytes(&self) -> usize {
+        self.attachments.iter().flatten().map(|attachment| attachment.size_bytes).sum()
     }
 
     fn push_entries(&mut self, entries: impl IntoIterator<Item = EntryBody>) {
@@ -151,6 +168,14 @@ impl LocalCache {
         (tail, generation)
     }
 
+    /// All cached entries of a session, and the most that a read has asked for. It is not a read.
+    pub(crate) fn peek_tail(&self, key: &ScopedId) -> Option<(Tail, usize)> {
+        self.state.lock().tails.get(key).map(|local| {
+            let entries = local.entries.iter().map(|(entry, _)| entry.clone()).collect();
+            (Tail { cursor: local.cursor.clone(), entries }, local.max_entries)
+        })
+    }
+
     /// The cursor at which a session probably is.
     pub(crate) fn get_likely_cursor(&self, key: &ScopedId) -> Option<Cursor> {
         self.state
@@ -182,8 +207,7 @@ impl LocalCache {
                 max_entries: limit,
                 window_entry_count: 0,
                 pinned: None,
-                attachment: None,
-                attachment_bytes: 0,
+                attachments: Default::default(),
                 entry_bytes: 0,
                 read_at,
                 is_cursor_stale: false,
@@ -192,7 +216,7 @@ impl LocalCache {
             state.tails.insert(key.clone(), local);
         }
         // A binding's destructor must not run under the lock.
-        let mut outdated_attachment = None;
+        let mut outdated_attachments = Default::default();
         self.update_locked_tail(state, key, |local| {
             let is_same_history = local.cursor == tail.cursor;
             if local.cursor.position() > tail.cursor.position()
@@ -202,7 +226,7 @@ impl LocalCache {
             }
             local.pinned.take_if(|_| !is_same_history);
             if local.cursor.position().epoch != tail.cursor.position().epoch {
-                (outdated_attachment, local.attachment_bytes) = (local.attachment.take(), 0);
+                std::mem::swap(&mut local.attachments, &mut outdated_attachments);
             }
             (local.cursor, local.entry_bytes) = (tail.cursor.clone(), 0);
             local.entries.clear();
@@ -283,32 +307,46 @@ impl LocalCache {
     }
 
     /// A session's attachment. It counts as a read.
-    pub(crate) fn get_attachment(&self, session: &SessionRef) -> Option<Attachment> {
+    pub(crate) fn get_attachment(
+        &self,
+        session: &SessionRef,
+        slot: AttachmentSlot,
+    ) -> Option<Attachment> {
         let mut state = self.state.lock();
         let local = state.tails.to_back(&session.key)?;
         local.read_at = Instant::now();
-        let (attachment, owner) = local.attachment.as_ref()?;
-        (*owner == session.scope.owner).then(|| attachment.clone())
+        let attachment = local.attachments[slot as usize].as_ref()?;
+        (attachment.owner == session.scope.owner).then(|| attachment.value.clone())
     }
 
     /// Attaches a value to a session that is cached in the epoch of `cursor`, and returns whether
-    /// it did. A value above the size limit only removes the previous one.
+    /// it did. One that does not fit only removes the previous one. The caller's is dropped
+    /// to make room for an index.
     pub(crate) fn set_attachment(
         &self,
         session: &SessionRef,
+        slot: AttachmentSlot,
         cursor: &Cursor,
-        attachment: &Attachment,
+        value: &Attachment,
         size_bytes: usize,
     ) -> bool {
-        // The replaced or rejected value is dropped outside the lock.
-        let mut attachment_to_swap = (size_bytes <= self.capacity_bytes / 4 * 3)
-            .then(|| (attachment.clone(), session.scope.owner.clone()));
-        let mut is_attached = false;
+        // The replaced values are dropped outside the lock.
+        let (mut replaced, mut is_attached) = ([None, None], false);
+        let max_bytes = self.capacity_bytes / 4 * 3;
         self.update_locked_tail(self.state.lock(), &session.key, |local| {
             if local.cursor.position().epoch == cursor.position().epoch {
-                is_attached = attachment_to_swap.is_some();
-                std::mem::swap(&mut local.attachment, &mut attachment_to_swap);
-                local.attachment_bytes = if is_attached { size_bytes } else { 0 };
+                replaced[0] = local.attachments[slot as usize].take();
+                let fits_limit =
+                    |local: &LocalTail| size_bytes <= max_bytes - local.count_attachment_bytes();
+                if !fits_limit(local) {
+                    replaced[1] = local.attachments[AttachmentSlot::Caller as usize].take();
+                }
+                is_attached = fits_limit(local);
+                local.attachments[slot as usize] = is_attached.then(|| StoredAttachment {
+                    value: value.clone(),
+                    owner: session.scope.owner.clone(),
+                    size_bytes,
+                });
             }
         });
         is_attached
@@ -343,7 +381,8 @@ impl LocalCache {
         let Some(local) = state.tails.get_mut(key) else { return };
         let previous_bytes = local.get_size_bytes(key);
         update(local);
-        local.trim_entries((self.capacity_bytes / 2).saturating_sub(local.attachment_bytes));
+        local
+            .trim_entries((self.capacity_bytes / 2).saturating_sub(local.count_attachment_bytes()));
         let bytes = local.get_size_bytes(key);
         state.size_bytes = state.size_bytes + bytes - previous_bytes;
         let evicted = state.remove_oldest_while(|state, _| state.size_bytes > self.capacity_bytes);

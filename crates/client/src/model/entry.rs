@@ -66,6 +66,10 @@ impl NewEntry {
         &self.body
     }
 
+    pub(crate) fn into_body(self) -> Bytes {
+        self.body
+    }
+
     /// The bytes that count toward the limits: those of the body, without [`BINARY_MARKER`].
     pub fn get_data_length(&self) -> usize {
         self.body.len() - usize::from(self.is_binary)

@@ -7,6 +7,7 @@ mod metadata_filter;
 mod names;
 mod scope;
 mod session;
+mod write;
 
 pub(crate) use entry::EntryBatch;
 pub use entry::{BINARY_MARKER, EntryBody, NewEntry, StoredEntry};
@@ -18,6 +19,8 @@ pub(crate) use names::{ScopedId, check_name, check_optional_name, check_text, ge
 pub(crate) use scope::Scope;
 pub(crate) use session::{Head, SessionRef};
 pub use session::{Page, PageRange, Row, SessionFilter, SessionInfo, SessionOrder, Tail};
+pub(crate) use write::ValidatedWrite;
+pub use write::{AppendOptions, EntryKey, SessionWrite, Truncation};
 
 /// Distinguishes a database from all others, including its own restored copies: 16 hex digits.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use super::names::{ScopedId, check_name};
 use crate::{Error, Result};
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Scope {
     /// Empty for none.
     pub(crate) tenant: Arc<str>,

@@ -6,7 +6,8 @@ use std::os::unix::fs::FileExt;
 
 use tokio::sync::mpsc;
 
-use super::{AppendOptions, Session};
+use super::Session;
+use crate::AppendOptions;
 use crate::error::ensure_valid;
 use crate::jsonl::{self, Line};
 use crate::model::{EntryBatch, NewEntry, PageRange};
@@ -158,7 +159,10 @@ impl Session {
             }
             if let entry_count @ 1.. = batch.bodies.len() as u64 {
                 cursor = self
-                    .append_batch(batch, AppendOptions { expected: Some(cursor), row: None })
+                    .append_batch(
+                        batch,
+                        AppendOptions { expected: Some(cursor), ..AppendOptions::default() },
+                    )
                     .await?;
                 *added_count += entry_count;
             }

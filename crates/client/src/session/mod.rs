@@ -1,5 +1,6 @@
 //! Sessions: the policy for reading and changing a conversation's history.
 
+mod edit;
 mod follow;
 mod import;
 mod projection;
@@ -8,14 +9,15 @@ mod row;
 mod window;
 mod write;
 
+pub use edit::Snapshot;
 pub use follow::Follower;
 pub use import::Imported;
 pub use window::Window;
-pub use write::AppendOptions;
 
 use std::sync::Arc;
 
 use crate::error::ensure_valid;
+use crate::local::AttachmentSlot;
 use crate::metrics::Operation;
 use crate::model::{SessionRef, check_name, check_optional_name, check_text};
 use crate::state::Shared;
@@ -36,7 +38,7 @@ pub enum Level {
 /// A handle to one session. It holds no data, and creating one costs no I/O.
 #[derive(Clone)]
 pub struct Session {
-    shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
     pub(crate) target: SessionRef,
 }
 
@@ -118,7 +120,7 @@ impl Session {
     /// The value of [`Self::set_attachment`], if it was set in the scope of this owner and the local
     /// cache still holds it. It does no I/O: validate the value against [`Self::cursor`] before using it.
     pub fn get_attachment(&self) -> Option<Attachment> {
-        self.get_shared().local.get_attachment(&self.target)
+        self.get_shared().local.get_attachment(&self.target, AttachmentSlot::Caller)
     }
 
     /// Keeps one value that was derived from the history at `cursor` in the local cache, and returns
@@ -126,7 +128,13 @@ impl Session {
     /// at most three quarters of `local_cache_bytes`. The value survives appends, and is dropped
     /// with the cached entries: on a rewrite, an erasure, an eviction or the TTL.
     pub fn set_attachment(&self, cursor: &Cursor, value: &Attachment, size_bytes: usize) -> bool {
-        self.get_shared().local.set_attachment(&self.target, cursor, value, size_bytes)
+        self.get_shared().local.set_attachment(
+            &self.target,
+            AttachmentSlot::Caller,
+            cursor,
+            value,
+            size_bytes,
+        )
     }
 
     /// Up to `limit` entries from the local cache, with no validation and no owner check.
@@ -138,7 +146,7 @@ impl Session {
         self.get_shared().local.is_enabled()
     }
 
-    fn get_shared(&self) -> &Shared {
+    pub(crate) fn get_shared(&self) -> &Shared {
         &self.shared
     }
 

@@ -33,6 +33,8 @@ pub struct Window {
     pub over_budget: bool,
     /// The lowest seq of the tail that was loaded to select it.
     pub(crate) first_loaded_seq: u64,
+    /// The seq of each entry.
+    seqs: Vec<u64>,
     /// The indexes of the entries that hold signed reasoning from under another prefix.
     stale_reasoning_indexes: Vec<usize>,
 }
@@ -40,14 +42,22 @@ pub struct Window {
 impl Window {
     /// The entries to send: `entries` without the signed reasoning that the provider would reject.
     pub fn get_model_input(&self) -> Vec<EntryBody> {
-        let get_input = |(index, entry): (usize, &EntryBody)| match self
-            .stale_reasoning_indexes
-            .binary_search(&index)
-        {
+        (0..self.entries.len()).filter_map(|index| self.get_input(index)).collect()
+    }
+
+    fn get_input(&self, index: usize) -> Option<EntryBody> {
+        let entry = &self.entries[index];
+        match self.stale_reasoning_indexes.binary_search(&index) {
             Ok(_) => window::remove_signed_reasoning(entry).map(|body| EntryBody::new(&body)),
             Err(_) => Some(entry.clone()),
-        };
-        self.entries.iter().enumerate().filter_map(get_input).collect()
+        }
+    }
+
+    /// The seqs from the last `input_count` entries of the model input on, newest first.
+    pub(super) fn list_newest_seqs(&self, input_count: usize) -> Vec<u64> {
+        let inputs = (0..self.entries.len()).rev().filter(|index| self.get_input(*index).is_some());
+        let first_index = inputs.take(input_count).last().unwrap_or(self.entries.len());
+        self.seqs[first_index..].iter().rev().copied().collect()
     }
 }
 
@@ -86,6 +96,7 @@ impl LoadedHistory<'_> {
             over_budget: selection.over_budget,
             first_loaded_seq: self.tail.get_first_seq(),
             stale_reasoning_indexes,
+            seqs: selection.seqs,
         }
     }
 }

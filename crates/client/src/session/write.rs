@@ -6,18 +6,9 @@ use super::Session;
 use super::row::validate_row;
 use crate::cache::ScopeTag;
 use crate::metrics::Operation;
-use crate::model::{EntryBatch, NewEntry, Purge, PurgeKind, Row, SessionRef};
-use crate::store::{AppendRequest, Appended};
+use crate::model::{AppendOptions, EntryBatch, NewEntry, Purge, PurgeKind, Row, SessionRef};
+use crate::store::{AppendRequest, Appended, ReplaceMode};
 use crate::{Cursor, Error, Result};
-
-/// What an append requires or stores beside its entries.
-#[derive(Debug, Clone, Default)]
-pub struct AppendOptions {
-    /// Fail with [`Error::Conflict`] unless the session is at this cursor.
-    pub expected: Option<Cursor>,
-    /// The session row, which is stored in the same transaction.
-    pub row: Option<Bytes>,
-}
 
 impl Session {
     /// Adds entries, all or none, and returns the cursor after them. One whose id is already stored
@@ -33,8 +24,11 @@ impl Session {
         expected: &Cursor,
         entries: impl IntoIterator<Item: Into<NewEntry>>,
     ) -> Result<Cursor> {
-        self.append_with(entries, AppendOptions { expected: Some(expected.clone()), row: None })
-            .await
+        self.append_with(
+            entries,
+            AppendOptions { expected: Some(expected.clone()), ..AppendOptions::default() },
+        )
+        .await
     }
 
     /// As `append`, with options.
@@ -51,17 +45,20 @@ impl Session {
     pub(crate) async fn append_batch(
         &self,
         entries: EntryBatch,
-        AppendOptions { expected, row }: AppendOptions,
+        options: AppendOptions,
     ) -> Result<Cursor> {
         let (shared, key) = (self.get_shared(), &self.target.key);
         let _timer = shared.metrics.start_timer(Operation::Append);
-        if entries.bodies.is_empty() && row.is_none() {
+        if entries.bodies.is_empty()
+            && options.row.is_none()
+            && options.expected_row_version.is_none()
+        {
             let head = shared.store.read_head(&self.target).await?;
-            if expected.as_ref().is_none_or(|expected| *expected == head.cursor) {
+            if options.expected.as_ref().is_none_or(|expected| *expected == head.cursor) {
                 return Ok(head.cursor);
             }
         }
-        let request = AppendRequest::new(&self.target, entries, expected, row);
+        let request = AppendRequest::new(&self.target, entries, options);
         let Appended { cursor, head, previous_cursor, row_version } =
             shared.store.append_entries(&request, || shared.local.get_likely_cursor(key)).await?;
         if let Some(previous_cursor) = &previous_cursor {
@@ -85,7 +82,7 @@ impl Session {
                 )
                 .await;
         }
-        if let Some((version, json)) = row_version.zip(request.row.clone()) {
+        if let Some((version, json)) = row_version.zip(request.options.row.clone()) {
             Box::pin(self.publish_row(&Row { version, json }, &head, budget)).await;
         }
         Ok(cursor)
@@ -118,39 +115,6 @@ impl Session {
         Ok(())
     }
 
-    /// Removes the entries after the cursor `at`, and returns the new cursor.
-    pub async fn truncate(&self, at: &Cursor) -> Result<Cursor> {
-        self.truncate_with(at, Vec::<NewEntry>::new(), None).await
-    }
-
-    /// As `truncate`, and appends `entries` in the same transaction. With `expected`, it fails with
-    /// [`Error::Conflict`] unless the session is at that cursor.
-    pub async fn truncate_with(
-        &self,
-        at: &Cursor,
-        entries: impl IntoIterator<Item: Into<NewEntry>>,
-        expected: Option<&Cursor>,
-    ) -> Result<Cursor> {
-        let _timer = self.get_shared().metrics.start_timer(Operation::Rewrite);
-        self.check_cursor("at", Some(at))?;
-        self.check_cursor("expected", expected)?;
-        let entries = EntryBatch::validate_entries(entries)?;
-        let cursor =
-            self.get_shared().store.truncate_history(&self.target, at, expected, &entries).await?;
-        let shared = self.get_shared();
-        let budget = &mut shared.cache.create_budget();
-        shared.purger.apply_purges(vec![self.build_purge(&cursor)], budget).await;
-        // If no entry was removed, the epoch is the same and the purge leaves the cached tail.
-        if !entries.bodies.is_empty()
-            && let Some(database_id) = shared.purger.get_database_id().await
-        {
-            let scope = ScopeTag::new(database_id, self.target.scope.owner.as_deref());
-            let appended = None::<(_, &[Bytes])>;
-            shared.cache.advance_tail(&self.target.key, &cursor, scope, appended, budget).await;
-        }
-        Ok(cursor)
-    }
-
     /// Puts `entries` in place of the history up to `upto`, atomically, and returns the new cursor.
     /// Entries appended since stay, after them. If that history has been changed in any other way,
     /// it fails with [`Error::Conflict`].
@@ -159,10 +123,20 @@ impl Session {
         upto: &Cursor,
         entries: impl IntoIterator<Item: Into<NewEntry>>,
     ) -> Result<Cursor> {
+        self.replace_prefix(upto, entries, ReplaceMode::Compaction).await
+    }
+
+    pub(crate) async fn replace_prefix(
+        &self,
+        upto: &Cursor,
+        entries: impl IntoIterator<Item: Into<NewEntry>>,
+        mode: ReplaceMode<'_>,
+    ) -> Result<Cursor> {
         let _timer = self.get_shared().metrics.start_timer(Operation::Rewrite);
         self.check_cursor("upto", Some(upto))?;
         let entries = EntryBatch::validate_entries(entries)?;
-        let cursor = self.get_shared().store.replace_history(&self.target, upto, &entries).await?;
+        let cursor =
+            self.get_shared().store.replace_history(&self.target, upto, &entries, mode).await?;
         self.purge_before(&cursor).await;
         Ok(cursor)
     }
@@ -197,9 +171,19 @@ impl Session {
 
     /// Removes the session and its children from every tier, and returns whether it existed.
     pub async fn erase(&self) -> Result<bool> {
+        self.erase_at(None, None).await
+    }
+
+    /// As `erase`, with the preconditions of [`AppendOptions`].
+    pub async fn erase_at(
+        &self,
+        expected: Option<&Cursor>,
+        expected_row_version: Option<u64>,
+    ) -> Result<bool> {
+        self.check_cursor("expected", expected)?;
         let shared = self.get_shared();
         let _timer = shared.metrics.start_timer(Operation::Erase);
-        let purges = shared.store.erase_session(&self.target).await;
+        let purges = shared.store.erase_session(&self.target, expected, expected_row_version).await;
         // Also if another client erased it first, or the outcome is unknown.
         if !matches!(purges, Err(Error::OwnerMismatch(_))) {
             shared.local.remove_tail(&self.target.key);
@@ -223,7 +207,7 @@ impl Session {
             .await;
     }
 
-    fn build_purge(&self, cursor: &Cursor) -> Purge {
+    pub(super) fn build_purge(&self, cursor: &Cursor) -> Purge {
         let version = cursor.position().epoch;
         Purge { kind: PurgeKind::Session, target: self.target.key.clone(), version }
     }

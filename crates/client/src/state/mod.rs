@@ -6,7 +6,9 @@ mod in_flight;
 mod prefetch;
 mod purger;
 
-use std::sync::Arc;
+use std::any::Any;
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 pub(crate) use access_counts::AccessCounts;
@@ -18,8 +20,15 @@ pub(crate) use purger::Purger;
 use crate::cache::Cache;
 use crate::local::LocalCache;
 use crate::metrics::Metrics;
+use crate::model::ScopedId;
 use crate::store::Store;
 use crate::{Config, Result};
+
+/// A session, with the owner and the kind of a scope.
+pub(crate) type ThreadKey = (ScopedId, Option<Arc<str>>, Arc<str>);
+/// The state of each checkpoint log that a call or the local cache holds.
+pub(crate) type ThreadRegistry =
+    parking_lot::Mutex<HashMap<ThreadKey, Weak<dyn Any + Send + Sync>>>;
 
 pub(crate) struct Shared {
     pub(crate) config: Config,
@@ -32,6 +41,7 @@ pub(crate) struct Shared {
     pub(crate) prefetch_tracker: PrefetchTracker,
     pub(crate) in_flight_loads: InFlightLoads,
     pub(crate) followers: Arc<Followers>,
+    pub(crate) thread_states: Arc<ThreadRegistry>,
 }
 
 impl Shared {
@@ -45,6 +55,7 @@ impl Shared {
             prefetch_tracker: PrefetchTracker::default(),
             in_flight_loads: InFlightLoads::default(),
             followers: Arc::default(),
+            thread_states: Arc::default(),
             config,
             store,
             cache,

@@ -7,8 +7,8 @@ use bytes::Bytes;
 use sha2::{Digest, Sha256};
 use tokio_postgres::Row;
 
-use super::{Store, WriteTarget, choose_statement_kind};
-use crate::model::{EntryBatch, Head, SessionRef, generate_id};
+use super::{Store, WriteTarget, choose_statement_kind, to_bigint};
+use crate::model::{AppendOptions, EntryBatch, Head, SessionRef, generate_id};
 use crate::{Cursor, Error, Result};
 use agemem_postgres::BatchRequest;
 use agemem_postgres::Sql;
@@ -26,8 +26,7 @@ const RETRY_MARGIN_SECONDS: f64 = 2.0;
 pub(crate) struct AppendRequest {
     session: SessionRef,
     pub(crate) entries: EntryBatch,
-    expected: Option<Cursor>,
-    pub(crate) row: Option<Bytes>,
+    pub(crate) options: AppendOptions,
     /// Identifies this append across its attempts.
     call_id: String,
 }
@@ -45,8 +44,7 @@ impl AppendRequest {
     pub(crate) fn new(
         session: &SessionRef,
         entries: EntryBatch,
-        expected: Option<Cursor>,
-        row: Option<Bytes>,
+        options: AppendOptions,
     ) -> Arc<Self> {
         // A generated entry id is as unique as a new one.
         let call_id = entries
@@ -55,7 +53,7 @@ impl AppendRequest {
             .filter(|_| !entries.has_caller_ids)
             .cloned()
             .unwrap_or_else(generate_id);
-        Arc::new(Self { session: session.clone(), entries, expected, row, call_id })
+        Arc::new(Self { session: session.clone(), entries, options, call_id })
     }
 
     fn get_statement_kind(&self) -> StatementKind {
@@ -63,7 +61,7 @@ impl AppendRequest {
             true => StatementKind::Bulk,
             false => choose_statement_kind(
                 StatementKind::Append,
-                self.entries.byte_count + self.row.as_ref().map_or(0, Bytes::len),
+                self.entries.byte_count + self.options.row.as_ref().map_or(0, Bytes::len),
             ),
         }
     }
@@ -75,8 +73,10 @@ impl AppendRequest {
             && entries.byte_count <= MAX_BATCHED_BYTES
             && !entries.has_caller_ids
             && !entries.pinned.contains(&true)
-            && self.expected.is_none()
-            && self.row.is_none()
+            && matches!(
+                self.options,
+                AppendOptions { expected: None, row: None, expected_row_version: None, .. }
+            )
             && self.session.parent.is_none()
     }
 }
@@ -250,14 +250,17 @@ impl Store {
             false => matches!(tokio::time::timeout(RETRY_TIMEOUT, fence).await, Ok(Ok(_))),
         };
         // Without entries there is no id by which a stored first attempt could be recognized.
-        if !is_fenced || (request.entries.ids.is_empty() && request.row.is_some()) {
+        if !is_fenced || (request.entries.ids.is_empty() && request.options.row.is_some()) {
             return Err(Error::OutcomeUnknown(cause));
         }
         let retried = started_at.elapsed().as_secs_f64() + RETRY_MARGIN_SECONDS;
         match self.append_separately(permit, request, Some(retried)).await {
-            Err(error @ (Error::Conflict { .. } | Error::IdReused(_) | Error::Invalid(_))) => {
-                Err(error)
-            }
+            Err(
+                error @ (Error::Conflict { .. }
+                | Error::VersionConflict { .. }
+                | Error::IdReused(_)
+                | Error::Invalid(_)),
+            ) => Err(error),
             result => result.map_err(|_| Error::OutcomeUnknown(cause)),
         }
     }
@@ -268,8 +271,9 @@ impl Store {
         request: &AppendRequest,
         retried: Option<f64>,
     ) -> Result<Appended> {
-        const SQL: &str = "select agemem.append_entries($1, $5, $6, $7, $8, $2, $9, $10, false, $11, $12, $13, $14, $15, $16, $3, $4)";
-        let AppendRequest { session, entries, expected, row, call_id } = request;
+        const SQL: &str = "select agemem.append_entries($1, $5, $6, $7, $8, $2, $9, $10, false, $11, $12, $13, $14, $15, $16, $3, $4, $17, $18)";
+        let AppendRequest { session, entries, options, call_id } = request;
+        let AppendOptions { expected, row, expected_row_version, requires_new_ids } = options;
         let bodies: Vec<&[u8]> = entries.bodies.iter().map(|body| &body[..]).collect();
         let has_new_ids = !entries.has_caller_ids && retried.is_none();
         let params = params![
@@ -277,6 +281,7 @@ impl Store {
             entries.tokens => INT4_ARRAY, call_id => TEXT, has_new_ids => BOOL,
             expected.as_ref().map(Cursor::as_str) => TEXT, retried => FLOAT8, entries.pinned => BOOL_ARRAY,
             row.as_deref() => BYTEA, session.parent.as_deref() => TEXT, entries.times => TIMESTAMPTZ_ARRAY,
+            expected_row_version.map(to_bigint) => INT8, *requires_new_ids => BOOL,
         ];
         let kind = request.get_statement_kind();
         let rows = self.run_scoped(&session.scope, Some(permit), kind, SQL.into(), params).await?;

@@ -48,6 +48,7 @@ fn convert_rejection(error: &DbError) -> Error {
         "AG004" => Error::OutcomeUnknown(message),
         "AG005" => Error::NotFound(detail.into()),
         "AG006" | "22023" => Error::Invalid(message),
+        "AG009" => Error::EntryNotFound(detail.into()),
         "AG007" => Error::OwnerMismatch(message),
         // Only metadata is converted from text by Postgres, whose `jsonb` is narrower than JSON.
         "22P02" | "22P05" | "22003" => {

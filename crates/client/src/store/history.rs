@@ -105,6 +105,19 @@ fn decode_entry(record: &mut Record) -> EntryBody {
     EntryBody::from_stored(record.read_field::<Option<&[u8]>>().unwrap_or_default(), tokens)
 }
 
+/// Decodes an entry's row of `agemem.read_page`.
+pub(super) fn decode_stored_entry(row: &Row) -> Result<StoredEntry> {
+    Ok(StoredEntry {
+        cursor: row.get::<_, &str>(0).parse()?,
+        seq: row.get::<_, i64>(1) as u64,
+        id: row.get(2),
+        tokens: row.get::<_, Option<i32>>(3).map(|tokens| tokens.max(0) as u32),
+        pinned: row.get(4),
+        created_at: row.get(5),
+        body: Bytes::copy_from_slice(row.get(6)),
+    })
+}
+
 /// An entry that was read by its seq.
 pub(crate) struct SelectedEntry {
     pub(crate) seq: u64,
@@ -254,18 +267,7 @@ impl Store {
                 params,
             )
             .await?;
-        let decode_row = |row: &Row| {
-            Ok(StoredEntry {
-                cursor: row.get::<_, &str>(0).parse()?,
-                seq: row.get::<_, i64>(1) as u64,
-                id: row.get(2),
-                tokens: row.get::<_, Option<i32>>(3).map(|tokens| tokens.max(0) as u32),
-                pinned: row.get(4),
-                created_at: row.get(5),
-                body: Bytes::copy_from_slice(row.get(6)),
-            })
-        };
-        let mut entries = rows[1..].iter().map(decode_row).collect::<Result<Vec<_>>>()?;
+        let mut entries = rows[1..].iter().map(decode_stored_entry).collect::<Result<Vec<_>>>()?;
         if range.before.is_some() {
             entries.reverse();
         }

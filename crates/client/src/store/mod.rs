@@ -12,6 +12,7 @@ macro_rules! params {
 
 mod append;
 mod diagnostics;
+mod edit;
 mod error;
 mod history;
 mod memories;
@@ -32,11 +33,12 @@ use tokio_postgres::Row;
 use tokio_postgres::types::{ToSql, Type};
 
 pub(crate) use append::{AppendRequest, Appended};
+pub(crate) use edit::Written;
 pub(crate) use history::{EntrySelection, HeadChange};
 pub(crate) use memories::{RankingSizes, WrittenMemory};
 pub use schema::SCHEMA_VERSION;
 pub(crate) use schema::SchemaStatus;
-pub(crate) use sessions::RetentionPosition;
+pub(crate) use sessions::{ReplaceMode, RetentionPosition};
 
 use crate::model::{Scope, ScopedId};
 use crate::{Config, Error, Result};

@@ -30,6 +30,7 @@ const FUNCTIONS: &str = concat!(
     include_str!("../../sql/functions/append.sql"),
     include_str!("../../sql/functions/read.sql"),
     include_str!("../../sql/functions/rewrite.sql"),
+    include_str!("../../sql/functions/edit.sql"),
     include_str!("../../sql/functions/memories.sql"),
     include_str!("../../sql/functions/search.sql"),
     include_str!("../../sql/functions/erase.sql"),

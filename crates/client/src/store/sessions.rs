@@ -20,6 +20,14 @@ const RETENTION_BATCH_SIZE: i32 = 500;
 #[derive(Clone, Copy, Default)]
 pub(crate) struct RetentionPosition(i64, Option<i64>);
 
+/// Why a history's prefix is replaced.
+#[derive(Clone, Copy)]
+pub(crate) enum ReplaceMode<'a> {
+    Compaction,
+    /// It does not count as activity. The session must be at this cursor, if there is one.
+    Maintenance(Option<&'a Cursor>),
+}
+
 fn decode_cursor(row: &tokio_postgres::Row) -> Result<Cursor> {
     Ok(row.get::<_, &str>(0).parse()?)
 }
@@ -67,35 +75,23 @@ impl Store {
         rows.first().map(decode_cursor).transpose()
     }
 
-    pub(crate) async fn truncate_history(
-        &self,
-        session: &SessionRef,
-        at: &Cursor,
-        expected: Option<&Cursor>,
-        entries: &EntryBatch,
-    ) -> Result<Cursor> {
-        const SQL: &str =
-            "select agemem.truncate($1, $5, $6, $2, $7, $8, $9, $10, $11, true, $3, $4)";
-        let bodies: Vec<&[u8]> = entries.bodies.iter().map(|body| &body[..]).collect();
-        let params = params![
-            at.as_str() => TEXT, expected.map(Cursor::as_str) => TEXT, entries.ids => TEXT_ARRAY, bodies => BYTEA_ARRAY,
-            entries.tokens => INT4_ARRAY, entries.pinned => BOOL_ARRAY,
-        ];
-        decode_cursor(&self.write_session(session, Rewrite, SQL, params).await?[0])
-    }
-
     pub(crate) async fn replace_history(
         &self,
         session: &SessionRef,
         upto: &Cursor,
         entries: &EntryBatch,
+        mode: ReplaceMode<'_>,
     ) -> Result<Cursor> {
-        const SQL: &str =
-            "select * from agemem.replace($1, $5, $6, $7, $8, $9, $2, $10, $11, true, $3, $4)";
+        let (is_maintenance, expected) = match mode {
+            ReplaceMode::Compaction => (false, None),
+            ReplaceMode::Maintenance(expected) => (true, expected.map(Cursor::as_str)),
+        };
+        const SQL: &str = "select * from agemem.replace($1, $5, $6, $7, $8, $9, $2, $10, $11, true, $3, $4, $12, $13)";
         let bodies: Vec<&[u8]> = entries.bodies.iter().map(|body| &body[..]).collect();
         let params = params![
             &*session.key.id => TEXT, upto.as_str() => TEXT, entries.ids => TEXT_ARRAY,
             bodies => BYTEA_ARRAY, entries.tokens => INT4_ARRAY, entries.pinned => BOOL_ARRAY, session.parent.as_deref() => TEXT,
+            expected => TEXT, is_maintenance => BOOL,
         ];
         // It locks the session only at its end, so this client's appends must not queue behind it.
         decode_cursor(
@@ -103,7 +99,7 @@ impl Store {
                 .run_write(
                     &session.scope,
                     WriteTarget::Rewrite(session.key.clone()),
-                    Rewrite,
+                    choose_statement_kind(Rewrite, entries.byte_count),
                     SQL,
                     params,
                 )
@@ -135,15 +131,15 @@ impl Store {
         Ok(decode_purges(&session.key.tenant, &rows))
     }
 
-    pub(crate) async fn erase_session(&self, session: &SessionRef) -> Result<Vec<Purge>> {
-        let rows = self
-            .write_session(
-                session,
-                Rewrite,
-                "select * from agemem.erase_sessions($1, array[$5], $2)",
-                &[],
-            )
-            .await?;
+    pub(crate) async fn erase_session(
+        &self,
+        session: &SessionRef,
+        expected: Option<&Cursor>,
+        expected_row_version: Option<u64>,
+    ) -> Result<Vec<Purge>> {
+        const SQL: &str = "select * from agemem.erase_session($1, $5, $2, $6, $7)";
+        let params = params![expected.map(Cursor::as_str) => TEXT, expected_row_version.map(to_bigint) => INT8];
+        let rows = self.write_session(session, Rewrite, SQL, params).await?;
         Ok(decode_purges(&session.key.tenant, &rows))
     }
 

@@ -294,7 +294,12 @@ async fn append_with_row_stores_both_or_neither() {
     let session = open_session(&client);
     let empty_cursor = session.cursor().await.unwrap();
     let append = async |entry: NewEntry, row: &'static str, expected| {
-        session.append_with([entry], AppendOptions { expected, row: Some(row.into()) }).await
+        session
+            .append_with(
+                [entry],
+                AppendOptions { expected, row: Some(row.into()), ..AppendOptions::default() },
+            )
+            .await
     };
     let first_entry = NewEntry::new("1").with_id("a");
     append(first_entry.clone(), r#""first""#, None).await.unwrap();

@@ -84,7 +84,11 @@ async fn call_client(
     let limit = request.limit.unwrap_or(usize::MAX);
     match request.call {
         CallName::Append => {
-            let options = AppendOptions { expected: cursor, row: row.map(Into::into) };
+            let options = AppendOptions {
+                expected: cursor,
+                row: row.map(Into::into),
+                ..AppendOptions::default()
+            };
             response.cursor = Some(session.append_with(entries, options).await?.to_string());
         }
         CallName::Tail => {

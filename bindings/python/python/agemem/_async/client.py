@@ -6,10 +6,18 @@ from typing import Any, Literal
 
 from typing_extensions import Self, Unpack
 
-from .._arguments import OMITTED, Freshness, MemoryFields, NewMemory
-from .._base import BaseClient, encode_fields, encode_optional, list_ids, list_new_memories
+from .._arguments import OMITTED, Freshness, MemoryFields, NewMemory, SessionWrite
+from .._base import (
+    BaseClient,
+    encode_fields,
+    encode_optional,
+    encode_write,
+    list_ids,
+    list_new_memories,
+)
 from .._results import (
     ArchiveCounts,
+    Cursor,
     Erased,
     Loaded,
     Memory,
@@ -53,6 +61,14 @@ class AsyncClient(BaseClient):
     async def close(self) -> None:
         """Finishes pending cache writes. Connections close when the client is collected."""
         await run_call(self._handle, "close")
+
+    async def write_sessions(self, writes: Mapping[str, SessionWrite]) -> list[Cursor]:
+        """Applies a write to each of up to 100 session ids in one transaction, and returns the cursors."""
+        encoded = [
+            {"id": id, "parent": write.parent, **encode_write(write)}
+            for id, write in writes.items()
+        ]
+        return await run_call(self._handle, "write_sessions", writes=encoded)
 
     async def health(self) -> dict[str, Any]:
         """The fields of AGEMEM.HEALTH."""

@@ -7,10 +7,18 @@ from typing import Any, Literal
 
 from typing_extensions import Self, Unpack
 
-from .._arguments import OMITTED, Freshness, MemoryFields, NewMemory
-from .._base import BaseClient, encode_fields, encode_optional, list_ids, list_new_memories
+from .._arguments import OMITTED, Freshness, MemoryFields, NewMemory, SessionWrite
+from .._base import (
+    BaseClient,
+    encode_fields,
+    encode_optional,
+    encode_write,
+    list_ids,
+    list_new_memories,
+)
 from .._results import (
     ArchiveCounts,
+    Cursor,
     Erased,
     Loaded,
     Memory,
@@ -54,6 +62,14 @@ class Client(BaseClient):
     def close(self) -> None:
         """Finishes pending cache writes. Connections close when the client is collected."""
         run_call(self._handle, "close")
+
+    def write_sessions(self, writes: Mapping[str, SessionWrite]) -> list[Cursor]:
+        """Applies a write to each of up to 100 session ids in one transaction, and returns the cursors."""
+        encoded = [
+            {"id": id, "parent": write.parent, **encode_write(write)}
+            for id, write in writes.items()
+        ]
+        return run_call(self._handle, "write_sessions", writes=encoded)
 
     def health(self) -> dict[str, Any]:
         """The fields of AGEMEM.HEALTH."""

@@ -1,30 +1,39 @@
 # Generated from ../_async/session.py by scripts/generate.
 """A handle to one session."""
 
+import contextlib
+import dataclasses
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from typing_extensions import Self
 
-from .._arguments import Freshness, Level
-from .._base import BaseSession, encode_optional
+from .._arguments import Freshness, Level, SessionWrite
+from .._base import BaseSession, encode_optional, encode_write, list_ids
+from .._errors import ConflictError
 from .._native import encode_entries, encode_json
-from .._results import Cursor, Page, Row, StoredEntry, Tail, Window
-from .._run_sync import run_call
+from .._results import Cursor, Page, Row, Snapshot, StoredEntry, Tail, Window
+from .._run_sync import get_session_lock, run_call
 
 
 class Session(BaseSession):
     """A handle to one session. It holds no data, and creating one costs no I/O."""
 
     def append(
-        self, entries: Iterable[Any], *, expected: str | None = None, row: Any = None
+        self,
+        entries: Iterable[Any],
+        *,
+        expected: str | None = None,
+        row: Any = None,
+        expected_row_version: int | None = None,
     ) -> Cursor:
         """Adds entries, all or none, and returns the cursor after them.
 
         An entry that is `bytes` or `str` is JSON text, and anything else is serialized; see also
         `Entry`. With `expected`, it raises ConflictError unless the session is at that cursor.
-        `row` is stored as the session row in the same transaction.
+        `row` is stored as the session row in the same transaction. `expected_row_version` is
+        as in `set_row`.
         """
         return run_call(
             self._handle,
@@ -32,6 +41,7 @@ class Session(BaseSession):
             entries=encode_entries(entries),
             expected=expected,
             row=encode_optional(row),
+            expected_row_version=expected_row_version,
         )
 
     def cursor(self) -> Cursor:
@@ -110,16 +120,100 @@ class Session(BaseSession):
         run_call(self._handle, "clear")
 
     def truncate(
-        self, at: str, entries: Iterable[Any] = (), *, expected: str | None = None
+        self,
+        at: str | None = None,
+        entries: Iterable[Any] = (),
+        *,
+        from_id: str | None = None,
+        expected: str | None = None,
+        row: Any = None,
+        expected_row_version: int | None = None,
     ) -> Cursor:
-        """Removes the entries after the cursor `at`, and appends `entries`, in one transaction."""
+        """Removes the entries after the cursor `at`, or the entry `from_id` and those after it.
+
+        In the same transaction it appends `entries`. The other parameters are those of `append`.
+        """
+        if at is None and from_id is None:
+            raise TypeError("truncate requires at or from_id")
+        write = SessionWrite(
+            entries=entries,
+            from_id=from_id,
+            row=row,
+            expected=expected,
+            expected_row_version=expected_row_version,
+            requires_new_ids=True,
+        )
+        return run_call(self._handle, "write", at=at, **encode_write(write))
+
+    def replace(
+        self,
+        upto: str,
+        entries: Iterable[Any],
+        *,
+        limit: int | None = None,
+        max_entries: int | None = None,
+        max_tokens: int | None = None,
+    ) -> Cursor:
+        """Puts entries in place of the history up to a cursor. Later entries stay.
+
+        With the `limit` or the budget of a read at `upto`, it replaces only what that read covered.
+        With both, that is the last `limit` items of the window.
+        """
         return run_call(
-            self._handle, "truncate", at=at, entries=encode_entries(entries), expected=expected
+            self._handle,
+            "replace",
+            upto=upto,
+            entries=encode_entries(entries),
+            limit=limit,
+            max_entries=max_entries,
+            max_tokens=max_tokens,
         )
 
-    def replace(self, upto: str, entries: Iterable[Any]) -> Cursor:
-        """Puts entries in place of the history up to a cursor. Later entries stay."""
-        return run_call(self._handle, "replace", upto=upto, entries=encode_entries(entries))
+    def get_entry(self, id: str) -> StoredEntry | None:
+        """The entry with this id."""
+        return run_call(self._handle, "get_entry", id=id)
+
+    def update_entry(self, id: str, body: Any, *, expected: str | None = None) -> Cursor:
+        """Gives an entry another body and token count, or raises NotFoundError.
+
+        It keeps its id, time, seq and pin.
+        """
+        return self.write(SessionWrite(updates={id: body}, expected=expected))
+
+    def remove_entries(self, ids: Iterable[str], *, expected: str | None = None) -> Cursor:
+        """Removes those of these entries that exist. The others keep their ids and times."""
+        return self.write(SessionWrite(removed=list_ids(ids), expected=expected))
+
+    def write(self, write: SessionWrite) -> Cursor:
+        """Applies all parts of `write` in one transaction."""
+        return run_call(self._handle, "write", **encode_write(write))
+
+    def snapshot(self, limit: int | None = None) -> Snapshot:
+        """The last `limit` entries, or all, and the row, as they were at one instant."""
+        return run_call(self._handle, "snapshot", limit=limit)
+
+    def modify(
+        self, build_write: Callable[[Snapshot], SessionWrite | None], *, limit: int | None = None
+    ) -> Snapshot:
+        """Applies the write that `build_write` derives from a snapshot, and returns that snapshot.
+
+        If another writer changes the entries or the row first, it starts again.
+        """
+        with get_session_lock(self.id):
+            while True:
+                snapshot = self.snapshot(limit)
+                write, row_version = (
+                    build_write(snapshot),
+                    snapshot.row.version if snapshot.row else 0,
+                )
+                with contextlib.suppress(ConflictError):
+                    if write is not None:
+                        self.write(
+                            dataclasses.replace(
+                                write, expected=snapshot.cursor, expected_row_version=row_version
+                            )
+                        )
+                    return snapshot
 
     def fork(self, new_id: str, *, at: str | None = None) -> Self:
         """Creates a session with this one's owner, row, and history at the cursor `at` or now.
@@ -137,9 +231,16 @@ class Session(BaseSession):
         run_call(self._handle, "set_owner", owner=owner)
         return type(self)(self._client, self.id, owner, self.parent)
 
-    def erase(self) -> bool:
-        """Removes the session and its children from every tier, and returns whether it existed."""
-        return run_call(self._handle, "erase")
+    def erase(
+        self, *, expected: str | None = None, expected_row_version: int | None = None
+    ) -> bool:
+        """Removes the session and its children from every tier, and returns whether it existed.
+
+        The preconditions are those of `append`.
+        """
+        return run_call(
+            self._handle, "erase", expected=expected, expected_row_version=expected_row_version
+        )
 
     def import_file(self, path: str | os.PathLike[str]) -> int:
         """Adds the lines of a JSON Lines file that the session lacks, and returns how many."""

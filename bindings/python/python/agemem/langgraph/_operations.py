@@ -1,43 +1,51 @@
 """The calls of the saver, written once for the blocking and the asyncio client."""
 
-import contextlib
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
-    WRITES_IDX_MAP,
     ChannelVersions,
     Checkpoint,
     CheckpointMetadata,
     CheckpointTuple,
     DeltaChannelHistory,
+    TranscriptConflictError,
     get_checkpoint_metadata,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
-from langgraph.checkpoint.serde.types import _Transcript, _TranscriptRef
 
-from .. import OMITTED, AsyncClient, Client, InvalidError
-from . import _transcripts
-from ._blocking import resolve_result
-from ._compaction import collect_histories
-from ._log import (
-    ChannelHistory,
-    PartialIndexError,
-    RecordWriter,
-    StoredCheckpoint,
-    StoredWrite,
-    ThreadIndex,
+from .. import (
+    OMITTED,
+    AsyncCheckpointLog,
+    AsyncClient,
+    CheckpointLog,
+    Client,
+    ConflictError,
+    InvalidError,
+    LogPosition,
 )
-from ._runs import find_guard, find_owner, get_configurable, get_runtime, start_guard
-from ._thread_log import ThreadLog
-from ._values import Codec, Node, TranscriptNode
+from . import _records
+from ._blocking import iterate_results, resolve_result
+from ._private import (
+    DELTA_COUNTERS_KEY,
+    DURABILITY_KEY,
+    Transcript,
+    TranscriptEntry,
+    TranscriptRef,
+    TranscriptWrite,
+)
+from ._runs import RunState, find_owner, find_run, get_configurable, get_runtime, start_run
+from ._values import Codec
 
 SESSION_PREFIX = "langgraph/"
 _PAGE_SIZE = 1000
+_CHECKPOINTS_PER_IMPORT = 100
+# Tests set it, to start segments at a fixed size.
+SEGMENT_BYTES: int | None = None
 
-_Found = tuple[StoredCheckpoint, list[StoredWrite]]
+_Log = CheckpointLog | AsyncCheckpointLog
 
 
 @dataclass(slots=True)
@@ -45,6 +53,7 @@ class Operations:
     """See `AgememSaver` for the fields, and `BaseCheckpointSaver` for the methods."""
 
     client: Client | AsyncClient
+    log_class: type[_Log]
     serde: SerializerProtocol
     owner_key: str
 
@@ -52,15 +61,14 @@ class Operations:
         owner = find_owner(config, self.owner_key)
         return self.client if owner is OMITTED else self.client.with_owner(owner)
 
-    def open_log(self, thread_id: object, config: RunnableConfig | None = None) -> ThreadLog:
+    def open_log(self, thread_id: object, config: RunnableConfig | None = None) -> _Log:
         if thread_id is None:
             raise InvalidError("thread_id is required")
-        session = self._narrow_client(config).session(f"{SESSION_PREFIX}{thread_id}")
-        return ThreadLog(session, self.serde)
+        return self.log_class(self._narrow_client(config).session(f"{SESSION_PREFIX}{thread_id}"))
 
     def _resolve_config(
         self, config: RunnableConfig, is_write: bool = False
-    ) -> tuple[ThreadLog, Any, str]:
+    ) -> tuple[_Log, Any, str]:
         """The log, the thread id and the namespace."""
         configurable = get_configurable(config)
         thread_id, namespace = configurable.get("thread_id"), configurable.get("checkpoint_ns")
@@ -77,18 +85,32 @@ class Operations:
         owner = get_configurable(config).get(self.owner_key, find_owner(config, self.owner_key))
         return {"thread_id": thread_id} | ({} if owner is OMITTED else {self.owner_key: owner})
 
+    def _get_codec(
+        self, log: _Log, run: RunState | None = None, position: LogPosition | None = None
+    ) -> Codec:
+        """That of the run or of the local cache. A read of a later segment starts a new one."""
+        codec = (run and run.codec) or log.session.get_attachment()
+        if not isinstance(codec, Codec) or codec.serde is not self.serde:
+            return Codec(self.serde)
+        is_outdated = position and codec.segment_seq not in (None, position.segment_seq)
+        return Codec(self.serde) if is_outdated else codec
+
+    def _cache_codec(self, log: _Log, codec: Codec, position: LogPosition) -> None:
+        if codec.segment_seq is None:
+            codec.segment_seq = position.segment_seq
+        log.session.set_attachment(position.cursor, codec, codec.size_bytes)
+
     async def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         log, thread_id, namespace = self._resolve_config(config)
-
-        def find_tuple(index: ThreadIndex) -> _Found | None:
-            checkpoint = _find_target(index, namespace, config)
-            if guard := start_guard(config, thread_id):
-                guard.epoch, guard.checkpoint_id = index.cursor.epoch, checkpoint and checkpoint.id
-            return checkpoint and (checkpoint, index.list_writes(namespace, checkpoint.id))
-
-        found, codec = await log.query_index(find_tuple)
-        result = found and _decode_tuple(codec, self._get_thread_config(config, thread_id), *found)
-        log.update_cache_size()
+        stored, position = await resolve_result(
+            log.get_checkpoint(namespace, _get_checkpoint_id(config))
+        )
+        codec = self._get_codec(log, find_run(config, thread_id) if namespace else None, position)
+        start_run(config, thread_id, codec, position.cursor.epoch, stored and stored.id)
+        result = stored and _records.decode_tuple(
+            codec, self._get_thread_config(config, thread_id), stored
+        )
+        self._cache_codec(log, codec, position)
         return result
 
     async def list_tuples(
@@ -99,39 +121,31 @@ class Operations:
         limit: int | None,
     ) -> AsyncIterator[CheckpointTuple]:
         configurable = get_configurable(config)
-        namespace = configurable.get("checkpoint_ns")
-        checkpoint_id = _get_checkpoint_id(config)
-        before_id = _get_checkpoint_id(before)
-
-        def find_tuples(index: ThreadIndex) -> list[_Found]:
-            return [
-                (checkpoint, index.list_writes(*key))
-                for key in index.checkpoint_records
-                if namespace in (None, key[0])
-                and checkpoint_id in (None, key[1])
-                and (before_id is None or key[1] < before_id)
-                and (checkpoint := index.find_checkpoint(*key))
-            ]
-
+        thread_id, result_count = configurable.get("thread_id"), 0
         if limit is not None and limit <= 0:
             return
-        result_count = 0
-        async for thread_id in self._iterate_thread_ids(config):
-            log = self.open_log(thread_id, config)
-            candidates, codec = await log.query_index(find_tuples, is_complete=True)
-            for checkpoint, writes in sorted(candidates, key=lambda f: f[0].id, reverse=True):
-                if filter:
-                    metadata = self.serde.loads_typed(checkpoint.metadata)
-                    if any(metadata.get(name) != value for name, value in filter.items()):
-                        continue
-                result = _decode_tuple(
-                    codec, self._get_thread_config(config, thread_id), checkpoint, writes
-                )
-                log.update_cache_size()
-                yield result
-                result_count += 1
-                if result_count == limit:
-                    return
+        listing = self.log_class.list_checkpoints(
+            self._narrow_client(config),
+            session_id=None if thread_id is None else f"{SESSION_PREFIX}{thread_id}",
+            prefix=SESSION_PREFIX,
+            namespace=configurable.get("checkpoint_ns"),
+            id=_get_checkpoint_id(config),
+            before=_get_checkpoint_id(before),
+            limit=None if filter else limit,
+        )
+        codec, previous_id = Codec(self.serde), None
+        async for session_id, stored in iterate_results(listing):
+            if filter:
+                metadata = codec.parse_blob(stored.metadata)
+                if any(metadata.get(name) != value for name, value in filter.items()):
+                    continue
+            if previous_id not in (None, session_id) or codec.size_bytes > 32 << 20:
+                codec = Codec(self.serde)
+            previous_id, result_count = session_id, result_count + 1
+            listed_id = session_id.removeprefix(SESSION_PREFIX) if thread_id is None else thread_id
+            yield _records.decode_tuple(codec, self._get_thread_config(config, listed_id), stored)
+            if result_count == limit:
+                return
 
     async def put_checkpoint(
         self,
@@ -141,52 +155,52 @@ class Operations:
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         log, thread_id, namespace = self._resolve_config(config, is_write=True)
-        guard = find_guard(config, thread_id)
-        index, parent_id = await log.get_index(), _get_checkpoint_id(config)
-        codec, values = log.create_codec(index), checkpoint["channel_values"]
+        run = find_run(config, thread_id)
+        codec, values = self._get_codec(log, run), dict(checkpoint["channel_values"])
+        codec.has_delta_channels |= DELTA_COUNTERS_KEY in metadata
         # The values are encoded before any wait, because the graph may mutate them afterwards.
-        transcript_writes = _transcripts.encode_writes(codec, values, new_versions)
-        previous_nodes: Mapping[str, Node] = {}
-        with index.lock, contextlib.suppress(PartialIndexError):
-            index.has_delta_channels |= "counters_since_delta_snapshot" in metadata
-            if cached_parent := index.find_checkpoint(namespace, parent_id):
-                previous_nodes = cached_parent.values
-        nodes: dict[str, Node] = {
-            channel: TranscriptNode(write.get_ref()) for channel, write in transcript_writes.items()
-        }
-        for channel in (new_versions.keys() & values.keys()) - nodes.keys():
-            nodes[channel] = codec.encode_value(values[channel], previous_nodes.get(channel))
+        transcripts = [
+            _records.encode_transcript_write(codec, channel, values.pop(channel))
+            for channel in list(values)
+            if type(values[channel]) in (TranscriptRef, TranscriptWrite)
+        ]
         metadata = get_checkpoint_metadata(config, metadata)
-        record = encode_checkpoint(codec, namespace, parent_id, checkpoint, metadata)
+        record = _records.encode_checkpoint(
+            codec,
+            checkpoint,
+            metadata,
+            namespace=namespace,
+            parent_id=_get_checkpoint_id(config),
+            run_ids=run.ids,
+            values=[],
+        )
 
-        def add_records(writer: RecordWriter) -> None:
-            parent = writer.index.find_checkpoint(namespace, parent_id)
-            stored = writer.index.find_checkpoint(namespace, record.id)
-            if stored:
-                _transcripts.check_replay(writer.index, stored, transcript_writes)
-            elif transcript_writes:
-                _transcripts.add_transcripts(writer, namespace, parent, transcript_writes)
-            channel_nodes = {}
-            for channel, version in record.versions.items():
-                if channel in nodes or channel in new_versions:
-                    node = nodes.get(channel)
-                elif source := _find_version(channel, version, parent, stored):
-                    node = source.values.get(channel)
-                else:
-                    node = codec.encode_value(values[channel]) if channel in values else None
-                if node is not None:
-                    channel_nodes[channel] = node
-            inherited = stored and stored.inherited
-            writer.add_checkpoint(record._replace(values=channel_nodes, inherited=inherited))
-            if record.id <= writer.index.pre_segment_ids.get(namespace, ""):
-                # A segment that holds a checkpoint must hold its writes.
-                key = (namespace, record.id)
-                writer.add_writes(key, writer.index.list_writes(*key))
+        async def put_channels(channels: Sequence[str]) -> Any:
+            record["values"] += [
+                (name, codec.encode_value(values.pop(name))) for name in channels if name in values
+            ]
+            fields = {
+                "changed_channels": list(new_versions),
+                "omitted_channels": list(values),
+                "transcripts": transcripts,
+            }
+            try:
+                return await resolve_result(
+                    log.put_checkpoint(
+                        checkpoint=record, **fields, **run.get_guard(), segment_bytes=SEGMENT_BYTES
+                    )
+                )
+            except ConflictError as error:
+                raise TranscriptConflictError(str(error)) from None
 
-        await log.append_records(add_records, guard, is_batchable=not transcript_writes)
-        if guard and not namespace:
-            guard.checkpoint_id = record.id
-        return _create_config(
+        outcome = await put_channels(list(new_versions))
+        if outcome.missing_channels:
+            outcome = await put_channels(list(values))
+        run.epoch = outcome.position.cursor.epoch
+        if not namespace:
+            run.checkpoint_id = checkpoint["id"]
+        self._cache_codec(log, codec, outcome.position)
+        return _records.create_config(
             self._get_thread_config(config, thread_id), namespace, checkpoint["id"]
         )
 
@@ -198,83 +212,99 @@ class Operations:
         task_path: str,
     ) -> None:
         log, thread_id, namespace = self._resolve_config(config, is_write=True)
-        checkpoint_id = _get_checkpoint_id(config)
+        checkpoint_id, run = _get_checkpoint_id(config), find_run(config, thread_id)
         if checkpoint_id is None:
             raise InvalidError("put_writes requires a checkpoint_id in config")
-        if writes:
-            index, key = await log.get_index(), (namespace, checkpoint_id)
-            encoded = encode_writes(log.create_codec(index), writes, task_id, task_path)
-            # No checkpoint follows an interrupt or an error, and one with a delta channel starts
-            # only after this call has returned.
-            expects_checkpoint = (
-                _is_background_call(config)
-                and encoded[0].write_index >= 0
-                and not index.has_delta_channels
+        codec = self._get_codec(log, run)
+        if encoded := _records.encode_writes(
+            codec, writes, task_id=task_id, task_path=task_path, run_ids=run.ids
+        ):
+            # A run continues during this call, and a checkpoint follows. None follows an interrupt
+            # or an error, and one with a delta channel starts only after this call has returned.
+            is_background = (
+                get_runtime(config) is not None
+                and get_configurable(config).get(DURABILITY_KEY) != "exit"
             )
-            await log.append_records(
-                lambda writer: writer.add_writes(key, encoded),
-                find_guard(config, thread_id),
-                is_deferred=expects_checkpoint,
+            is_deferred = (
+                is_background and encoded[0]["index"] >= 0 and not codec.has_delta_channels
             )
+            outcome = await resolve_result(
+                log.put_writes(
+                    namespace=namespace,
+                    id=checkpoint_id,
+                    writes=encoded,
+                    is_deferred=is_deferred,
+                    **run.get_guard(),
+                )
+            )
+            self._cache_codec(log, codec, outcome.position)
 
-    async def get_transcript(self, config: RunnableConfig, ref: _TranscriptRef) -> _Transcript:
-        log, _, namespace = self._resolve_config(config)
-        transcript, codec = await log.query_index(
-            lambda index: index.find_transcript(namespace, ref.transcript_id)
-        )
-        items = transcript.items.collect_items() if transcript and transcript.items else []
-        entry_count = len(items) // 2
-        if not 0 <= ref.head <= entry_count:
-            raise ValueError(
-                f"transcript {ref.transcript_id} has {entry_count} entries, but head={ref.head}"
-            )
-        entries = _transcripts.decode_entries(codec, items[: 2 * ref.head])
-        log.update_cache_size()
-        fork_seq = transcript.fork[1] if transcript and transcript.fork else 0
-        return _Transcript(ref.transcript_id, entries, entry_count > max(ref.head, fork_seq))
+    async def get_transcript(self, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
+        log, thread_id, namespace = self._resolve_config(config)
+        entries, has_later_entries = await resolve_result(log.get_transcript(namespace, *ref))
+        codec = self._get_codec(log, find_run(config, thread_id))
+        decoded = [
+            TranscriptEntry(seq, id, codec.decode_blob(blob))
+            for seq, (id, blob) in enumerate(entries, 1)
+        ]
+        return Transcript(ref.transcript_id, decoded, has_later_entries)
 
     async def get_delta_histories(
         self, config: RunnableConfig, channels: Sequence[str]
     ) -> dict[str, DeltaChannelHistory]:
-        log, _, namespace = self._resolve_config(config)
-
-        def find_histories(index: ThreadIndex) -> dict[str, ChannelHistory]:
-            target = _find_target(index, namespace, config)
-            if target is None:
-                return {channel: ChannelHistory(None, []) for channel in channels}
-            return collect_histories(index, target, channels)[0]
-
-        histories, codec = await log.query_index(find_histories)
-        results: dict[str, DeltaChannelHistory] = {}
-        for channel, (seed, writes) in histories.items():
-            decoded = [(task_id, channel, codec.decode_node(node)) for task_id, node in writes]
-            results[channel] = {"writes": decoded}
+        log, thread_id, namespace = self._resolve_config(config)
+        histories = await resolve_result(
+            log.get_channel_histories(namespace, _get_checkpoint_id(config), list(channels))
+        )
+        codec, results = (
+            self._get_codec(log, find_run(config, thread_id)),
+            dict[str, DeltaChannelHistory](),
+        )
+        for channel, (seed, writes) in zip(channels, histories, strict=True):
+            results[channel] = {
+                "writes": [(task_id, channel, codec.decode_node(node)) for task_id, node in writes]
+            }
             if seed is not None:
                 results[channel]["seed"] = codec.decode_node(seed)
-        log.update_cache_size()
         return results
 
     async def delete_thread(self, thread_id: str) -> None:
-        await resolve_result(self.open_log(thread_id).session.erase())
-
-    async def delete_runs(self, run_ids: Sequence[str]) -> None:
-        deleted_ids = set(map(str, _check_sequence("run_ids", run_ids)))
-
-        def is_kept(checkpoint: StoredCheckpoint) -> bool:
-            run_id = self.serde.loads_typed(checkpoint.metadata).get("run_id")
-            return run_id is None or str(run_id) not in deleted_ids
-
-        if deleted_ids:
-            async for thread_id in self._iterate_thread_ids(None):
-                await self.open_log(thread_id).rewrite_log(
-                    lambda index: {key for key, c in index.list_checkpoints().items() if is_kept(c)}
-                )
+        await resolve_result(self.client.session(self.open_log(thread_id).session.id).erase())
 
     async def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        source = self.open_log(source_thread_id).session
+        source = self.client.session(self.open_log(source_thread_id).session.id)
         if (await resolve_result(source.cursor())).seq > 0:
             forked: object = source.fork(self.open_log(target_thread_id).session.id)
             await resolve_result(forked)
+
+    async def _read_metadata(self, log: _Log) -> tuple[list[tuple[str, Any]], list[str]]:
+        """Each checkpoint's id with its metadata, and the delta channels that those name."""
+        pairs = [
+            (id, self.serde.loads_typed(blob.copy_parts()))
+            for id, blob in await resolve_result(log.list_metadata())
+        ]
+        return pairs, list(
+            {name for _, metadata in pairs for name in metadata.get(DELTA_COUNTERS_KEY) or ()}
+        )
+
+    async def delete_runs(self, run_ids: Sequence[str]) -> None:
+        deleted_ids, after = set(map(str, _check_sequence("run_ids", run_ids))), None
+        while deleted_ids and (
+            page := await resolve_result(
+                self.client.sessions(prefix=SESSION_PREFIX, after=after, limit=_PAGE_SIZE)
+            )
+        ):
+            for log in (self.log_class(self.client.session(info.id)) for info in page):
+                pairs, delta_channels = await self._read_metadata(log)
+                checkpoint_ids = [
+                    id
+                    for id, metadata in pairs
+                    if str(metadata.get("run_id", object())) in deleted_ids
+                ]
+                await resolve_result(
+                    log.remove_runs(list(deleted_ids), checkpoint_ids, delta_channels)
+                )
+            after = page[-1].page_token
 
     async def prune_threads(self, thread_ids: Sequence[str], strategy: str) -> None:
         if strategy not in ("keep_latest", "delete"):
@@ -283,98 +313,50 @@ class Operations:
             if strategy == "delete":
                 await self.delete_thread(thread_id)
             else:
-                await self.open_log(thread_id).rewrite_log(lambda i: set(i.latest_ids.items()))
+                _, delta_channels = await self._read_metadata(log := self.open_log(thread_id))
+                await resolve_result(log.prune_checkpoints(delta_channels))
 
-    async def _iterate_thread_ids(self, config: RunnableConfig | None) -> AsyncIterator[Any]:
-        """The thread of `config`, or without one every thread of the owner."""
-        if (thread_id := get_configurable(config).get("thread_id")) is not None:
-            yield thread_id
-            return
-        client, after = self._narrow_client(config), None
-        while page := await resolve_result(
-            client.sessions(prefix=SESSION_PREFIX, after=after, limit=_PAGE_SIZE)
-        ):
-            for info in page:
-                yield info.id.removeprefix(SESSION_PREFIX)
-            after = page[-1].page_token
-
-
-def encode_checkpoint(
-    codec: Codec,
-    namespace: str,
-    parent_id: str | None,
-    checkpoint: Checkpoint,
-    metadata: CheckpointMetadata,
-) -> StoredCheckpoint:
-    """The record of a checkpoint, still without its values."""
-    body: dict[str, Any] = dict(checkpoint)
-    checkpoint_id, versions = body.pop("id"), dict(body.pop("channel_versions"))
-    del body["channel_values"]
-    serialized = (codec.serialize_value(body), codec.serialize_value(metadata))
-    return StoredCheckpoint(namespace, checkpoint_id, parent_id, *serialized, versions, {})
-
-
-def encode_writes(
-    codec: Codec, writes: Iterable[tuple[str, Any]], task_id: str, task_path: str
-) -> list[StoredWrite]:
-    return [
-        StoredWrite(
-            task_id,
-            task_path,
-            WRITES_IDX_MAP.get(channel, index),
-            channel,
-            codec.encode_value(value),
+    async def import_thread(self, thread_id: str, list_tuples: Any, get_transcript: Any) -> int:
+        """The last two parameters are the methods of the source saver."""
+        log, codec, heads = (
+            self.open_log(thread_id),
+            Codec(self.serde),
+            dict[tuple[str, str], int](),
         )
-        for index, (channel, value) in enumerate(writes)
-    ]
-
-
-def _decode_tuple(
-    codec: Codec, thread: dict[str, Any], stored: StoredCheckpoint, writes: list[StoredWrite]
-) -> CheckpointTuple:
-    checkpoint = {
-        **codec.serde.loads_typed(stored.body),
-        "id": stored.id,
-        "channel_versions": stored.versions.copy(),
-        "channel_values": {name: codec.decode_node(node) for name, node in stored.values.items()},
-    }
-    return CheckpointTuple(
-        _create_config(thread, stored.namespace, stored.id),
-        cast(Checkpoint, checkpoint),
-        codec.serde.loads_typed(stored.metadata),
-        _create_config(thread, stored.namespace, stored.parent_id) if stored.parent_id else None,
-        [(write.task_id, write.channel, codec.decode_node(write.value)) for write in writes],
-    )
-
-
-def _find_target(
-    index: ThreadIndex, namespace: str, config: RunnableConfig
-) -> StoredCheckpoint | None:
-    """The checkpoint that `config` names, or else the latest."""
-    checkpoint_id = _get_checkpoint_id(config) or index.latest_ids.get(namespace)
-    return index.find_checkpoint(namespace, checkpoint_id)
-
-
-def _find_version(
-    channel: str, version: object, *checkpoints: StoredCheckpoint | None
-) -> StoredCheckpoint | None:
-    """The first of `checkpoints` that has this version of `channel`."""
-    return next((c for c in checkpoints if c and c.versions.get(channel) == version), None)
-
-
-def _is_background_call(config: RunnableConfig) -> bool:
-    """Whether a run continues during this call. `update_state`, for example, waits for it."""
-    configurable = get_configurable(config)
-    return "__pregel_runtime" in configurable and configurable.get("__pregel_durability") != "exit"
+        # A value that is stored keeps its blob.
+        if latest := (await resolve_result(log.get_checkpoint("", None)))[0]:
+            _records.decode_tuple(codec, {}, latest)
+        sources = iterate_results(list_tuples({"configurable": {"thread_id": thread_id}}))
+        # Parents come first, so an interrupted import leaves a valid earlier state of the thread.
+        records = sorted(
+            [_records.encode_tuple(codec, source) async for source in sources],
+            key=lambda record: record["id"],
+        )
+        for record in records:
+            for _, node in record["values"]:
+                if type(node) is tuple and node[0] == "pointer":
+                    key = (record["namespace"], node[1])
+                    heads[key] = max(heads.get(key, 0), node[2])
+        for (namespace, id), head in heads.items():
+            config = {"configurable": {"thread_id": thread_id, "checkpoint_ns": namespace}}
+            transcript = await resolve_result(
+                get_transcript(config=config, ref=TranscriptRef(id, head))
+            )
+            await resolve_result(
+                log.import_transcript(
+                    namespace, id, _records.encode_entries(codec, transcript.entries)
+                )
+            )
+        batches = (
+            records[start : start + _CHECKPOINTS_PER_IMPORT]
+            for start in range(0, len(records), _CHECKPOINTS_PER_IMPORT)
+        )
+        return sum([await resolve_result(log.import_checkpoints(batch)) for batch in batches])
 
 
 def _get_checkpoint_id(config: RunnableConfig | None) -> str | None:
     checkpoint_id = get_configurable(config).get("checkpoint_id")
     return str(checkpoint_id) if checkpoint_id else None
-
-
-def _create_config(thread: dict[str, Any], namespace: str, checkpoint_id: str) -> RunnableConfig:
-    return {"configurable": thread | {"checkpoint_ns": namespace, "checkpoint_id": checkpoint_id}}
 
 
 def _check_sequence(parameter: str, ids: Sequence[str]) -> Sequence[str]:

@@ -37,12 +37,9 @@ _set_fields, _set_fields_set, _set_extra, _set_private = (
 )
 
 
-class UnsupportedValueError(Exception):
-    """The value holds an object that cannot be copied or compared exactly."""
-
-
 def compile_copier(prototype: Any, visited_ids: set[int], depth: int = 0) -> Copier:
-    """A function that returns a new deep copy of `prototype`, or UnsupportedValueError.
+    """A function that returns a new deep copy of `prototype`, or TypeError if it has an
+    object that cannot be copied and compared exactly.
 
     It adds the id of each non-empty container to `visited_ids`.
     """
@@ -52,7 +49,7 @@ def compile_copier(prototype: Any, visited_ids: set[int], depth: int = 0) -> Cop
     if cls in _IMMUTABLE_TYPES or issubclass(cls, enum.Enum):
         return lambda: prototype
     if depth > _MAX_DEPTH or id(prototype) in visited_ids:
-        raise UnsupportedValueError
+        raise TypeError
     visited_ids.add(id(prototype))
     if cls is dict or cls is list:
         return _compile_container_copier(prototype, visited_ids, depth + 1)
@@ -60,7 +57,7 @@ def compile_copier(prototype: Any, visited_ids: set[int], depth: int = 0) -> Cop
         copiers = [compile_copier(item, visited_ids, depth + 1) for item in prototype]
         return lambda: tuple([copy_item() for copy_item in copiers])
     if cls.__new__ is not object.__new__:
-        raise UnsupportedValueError
+        raise TypeError
     if BaseModel in cls.__mro__:
         return _compile_model_copier(prototype, visited_ids, depth + 1)
     if dataclasses.is_dataclass(cls) and not hasattr(cls, "__slots__"):
@@ -72,14 +69,14 @@ def compile_copier(prototype: Any, visited_ids: set[int], depth: int = 0) -> Cop
             return instance
 
         return copy_dataclass
-    raise UnsupportedValueError
+    raise TypeError
 
 
 def _compile_container_copier(prototype: Any, visited_ids: set[int], depth: int) -> Copier:
     copy_shallow: Copier = prototype.copy
     is_dict = type(prototype) is dict
     if is_dict and not _IMMUTABLE_TYPES.issuperset(map(type, prototype)):
-        raise UnsupportedValueError
+        raise TypeError
     nested = [
         (key, compile_copier(item, visited_ids, depth))
         for key, item in (prototype.items() if is_dict else enumerate(prototype))
@@ -171,6 +168,6 @@ def hash_shallow(value: Any) -> int:
     cls = type(value)
     if cls in _COMPARED_BY_VALUE:
         return hash(value)
-    fields = value if cls is dict else getattr(value, "__dict__", None)
+    fields = value if cls is dict else vars(value) if cls.__dictoffset__ else None
     items = tuple(fields.values()) if type(fields) is dict else ()
     return hash((cls, *[item for item in items if type(item) is str]))

@@ -7,10 +7,9 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 
-from .. import OMITTED, HistoryGoneError, OwnerMismatchError
-from ._log import ThreadIndex
-
-_GUARD_KEY = "__pregel_agemem_guard"
+from .. import OMITTED, OwnerMismatchError
+from ._private import RUN_STATE_KEY, RUNTIME_KEY
+from ._values import Codec
 
 
 def get_configurable(config: RunnableConfig | None) -> dict[str, Any]:
@@ -19,7 +18,7 @@ def get_configurable(config: RunnableConfig | None) -> dict[str, Any]:
 
 def get_runtime(config: RunnableConfig | None) -> Any:
     """None outside a run."""
-    return get_configurable(config).get("__pregel_runtime")
+    return get_configurable(config).get(RUNTIME_KEY)
 
 
 def find_owner(config: RunnableConfig | None, owner_key: str) -> Any:
@@ -40,33 +39,41 @@ def find_owner(config: RunnableConfig | None, owner_key: str) -> Any:
 
 
 @dataclass(eq=False)
-class RunGuard:
-    """Keeps a run, which holds its state in memory, from storing that after an erasure."""
+class RunState:
+    """What a run and its subgraphs share for one thread."""
 
-    # The object that a run shares with its subgraphs. Holding it keeps its id unique.
-    control: object
+    ids: list[str]
+    # The object that identifies the run. Holding it keeps its id unique.
+    control: object = None
+    codec: Codec | None = None
     epoch: int = 0
     checkpoint_id: str | None = None
 
-    def check_index(self, index: ThreadIndex) -> None:
-        """`prune` also starts an epoch, but keeps the checkpoint that the run continues."""
-        is_rewritten = self.epoch not in (0, index.cursor.epoch)
-        if is_rewritten and index.find_checkpoint("", self.checkpoint_id) is None:
-            raise HistoryGoneError("the thread was erased during this run")
+    def get_guard(self) -> dict[str, Any]:
+        """Keeps a run, which holds its state in memory, from storing that after an erasure."""
+        return {"run_epoch": self.epoch, "run_checkpoint_id": self.checkpoint_id}
 
 
-_guards: "weakref.WeakValueDictionary[tuple[int, str], RunGuard]" = weakref.WeakValueDictionary()
+_runs: "weakref.WeakValueDictionary[tuple[int, str], RunState]" = weakref.WeakValueDictionary()
 
 
-def start_guard(config: RunnableConfig, thread_id: object) -> RunGuard | None:
-    """A new guard, if the root graph of a run is loading its state. Its config holds the guard."""
-    if (runtime := get_runtime(config)) is None or config["configurable"].get("checkpoint_ns"):
-        return None
-    guard = _guards[id(runtime.control), str(thread_id)] = RunGuard(runtime.control)
-    config["configurable"][_GUARD_KEY] = guard
-    return guard
+def _list_run_ids(config: RunnableConfig) -> list[str]:
+    sources = (config, config.get("metadata") or {}, get_configurable(config))
+    return list({str(id) for source in sources if (id := source.get("run_id")) is not None})
 
 
-def find_guard(config: RunnableConfig, thread_id: object) -> RunGuard | None:
+def start_run(
+    config: RunnableConfig, thread_id: object, codec: Codec, epoch: int, checkpoint_id: str | None
+) -> None:
+    """Records what the root graph of a run has loaded. Its config holds that record."""
+    if (runtime := get_runtime(config)) and not config["configurable"].get("checkpoint_ns"):
+        run = RunState(_list_run_ids(config), runtime.control, codec, epoch, checkpoint_id)
+        config["configurable"][RUN_STATE_KEY] = _runs[id(runtime.control), str(thread_id)] = run
+
+
+def find_run(config: RunnableConfig, thread_id: object) -> RunState:
+    """Outside a run, the state of this call alone."""
     runtime = get_runtime(config)
-    return runtime and _guards.get((id(runtime.control), str(thread_id)))
+    return (runtime and _runs.get((id(runtime.control), str(thread_id)))) or RunState(
+        _list_run_ids(config)
+    )

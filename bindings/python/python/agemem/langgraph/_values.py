@@ -1,235 +1,195 @@
-"""Channel values as immutable trees of serialized blobs, which checkpoints share."""
+"""Converting between channel values and the nodes of a checkpoint log."""
 
-from collections.abc import Sequence
+import contextlib
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
+from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
-from langgraph.checkpoint.serde.types import _DeltaSnapshot, _TranscriptRef
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
-from ._prototypes import Copier, UnsupportedValueError, compile_copier, hash_shallow, is_identical
+from .. import Blob
+from ._private import DeltaSnapshot, TranscriptRef
+from ._prototypes import Copier, compile_copier, hash_shallow, is_identical
 
-Serialized = tuple[str, bytes]
-
-# A longer list of numbers, such as an embedding, and a larger dict are each one blob.
+# A longer list of numbers, such as an embedding, is one blob. So is a deeper dict.
 _MAX_SPLIT_NUMBERS = 64
-_MAX_SPLIT_KEYS = 64
+_MAX_SPLIT_DEPTH = 3
 _NUMBER_TYPES = frozenset({int, float, bool})
-# A larger blob outside a list gets a prototype only when it is read again.
-_MAX_EAGER_BYTES = 4096
 # Estimates of memory use, beside the serialized bytes.
-_BLOB_OVERHEAD_BYTES = 200
+_BLOB_OVERHEAD_BYTES = 350
 _CONTAINER_OVERHEAD_BYTES = 1100
 
 
-class _Decoded(NamedTuple):
-    """What `serde` parses a blob to. `copy_value` is None if the value is unsupported."""
-
-    serde: SerializerProtocol
-    prototype: Any
-    copy_value: Copier | None
-
-
 @dataclass(slots=True, eq=False)
-class Blob:
-    """One output of the serializer."""
+class _Parsed:
+    """What a blob parses to. `copy_value` is None if the value cannot be copied and compared."""
 
-    serialized: Serialized
-    decoded: _Decoded | None = None
-    was_read: bool = False
-
-
-class ListNode:
-    """The first `shared_count` items of `base`, and then `added`. It is never empty."""
-
-    __slots__ = ("added", "base", "first_item", "shared_count")
-
-    def __init__(self, base: "ListNode | None", shared_count: int, added: Sequence[Blob]) -> None:
-        self.base = base if shared_count else None
-        self.shared_count = shared_count
-        self.added = added
-        self.first_item: Blob = self.base.first_item if self.base else added[0]
-
-    def count_items(self) -> int:
-        return self.shared_count + len(self.added)
-
-    def collect_items(self) -> list[Blob]:
-        chain = [self]
-        while base := chain[-1].base:
-            chain.append(base)
-        items: list[Blob] = []
-        for node in reversed(chain):
-            items[node.shared_count :] = node.added
-        return items
-
-
-@dataclass(slots=True, eq=False)
-class DictNode:
-    """A dict that holds a list. `keys` is the serialized list of its keys."""
-
-    keys: Blob
-    values: "list[Node]"
-
-
-@dataclass(slots=True, eq=False)
-class SnapshotNode:
-    """The snapshot of a `DeltaChannel`."""
-
-    value: "Node"
-
-
-@dataclass(slots=True, eq=False)
-class TranscriptNode:
-    """The pointer of a `TranscriptChannel`."""
-
-    ref: _TranscriptRef
-
-
-Node = Blob | ListNode | DictNode | SnapshotNode | TranscriptNode
-
-
-class BlobTable:
-    """The blobs of one thread, by their bytes and by the shallow hash of their prototypes."""
-
-    def __init__(self) -> None:
-        self._by_bytes: dict[Serialized, Blob] = {}
-        self.by_hash: dict[int, Blob] = {}
-        self.size_bytes = 0
-
-    def intern_blob(self, serialized: Serialized) -> Blob:
-        blob = self._by_bytes.get(serialized)
-        if blob is None:
-            self.size_bytes += _BLOB_OVERHEAD_BYTES
-            return self._by_bytes.setdefault(serialized, Blob(serialized))
-        return blob
+    blob: Blob
+    prototype: Any = None
+    copy_value: Copier | None = None
+    # Whether the prototype serializes to the blob. One of a class that is not importable does not.
+    is_exact: bool | None = None
 
 
 class Codec:
-    """Converts between values and nodes. It parses a blob once, and serializes only new values.
+    """The blobs of one thread under one serializer. It serializes only values that are new.
 
-    A blob is reused only for a value that is identical to what reading that blob returns. So no
-    mutation is missed, and the serializer need not be deterministic.
+    A blob stands for a value only if the value serializes to its bytes, before any encryption. A
+    blob that is read once costs one parse, and only one that is used again gets a prototype. Each
+    table is updated by one assignment, so an interrupt leaves the codec valid.
     """
 
-    def __init__(self, serde: SerializerProtocol, table: BlobTable) -> None:
+    def __init__(self, serde: SerializerProtocol) -> None:
         self.serde = serde
-        self._table = table
+        self.segment_seq: int | None = None
+        self.has_delta_channels = False
+        self.size_bytes = 0
+        self._encryption = serde if type(serde) is EncryptedSerializer else None
+        self._plain_serde = self._encryption.serde if self._encryption else serde
+        self._parsed: dict[Blob, _Parsed | None] = {}
+        self._by_plaintext: dict[Blob, Blob] = {}
+        self._by_hash: dict[int, _Parsed] = {}
+        self._lists_by_first_item: dict[Blob, list[Blob]] = {}
 
-    def serialize_value(self, value: Any) -> Serialized:
-        type_name, data = self.serde.dumps_typed(value)
-        return type_name, bytes(data)
+    def serialize_value(self, value: Any) -> Blob:
+        return _serialize(self.serde, value)
 
-    def encode_value(self, value: Any, previous: Node | None = None) -> Node:
-        """`previous` is the channel's value in the parent checkpoint."""
+    def parse_blob(self, blob: Blob) -> Any:
+        return self.serde.loads_typed(blob.copy_parts())
+
+    def encode_value(self, value: Any, depth: int = 0) -> Any:
         cls = type(value)
-        if cls is _DeltaSnapshot:
-            return SnapshotNode(self.encode_value(value.value))
-        if cls is dict and len(value) <= _MAX_SPLIT_KEYS:
-            fields = value.copy()
-            if any(map(_is_splittable, fields.values())) and set(map(type, fields)) == {str}:
-                values = [self._encode_field(item, None) for item in fields.values()]
-                return DictNode(self.encode_blob(list(fields)), values)
-        return self._encode_field(value, previous)
+        if cls is DeltaSnapshot and depth == 0:
+            return "snapshot", self.encode_value(value.value, 1)
+        if cls is TranscriptRef and depth == 0:
+            return "pointer", *value
+        # A copy, since the graph may change the value in another thread at the same time.
+        if cls is list and _is_splittable(elements := value.copy()):
+            return self._encode_list(elements)
+        if (
+            cls is dict
+            and depth < _MAX_SPLIT_DEPTH
+            and set(map(type, fields := value.copy())) == {str}
+        ):
+            values = [self.encode_value(item, depth + 1) for item in fields.values()]
+            return "dict", self._encode_list(list(fields)), values
+        return self.encode_blob(value)
 
-    def encode_blob(self, value: Any, is_element: bool = False) -> Blob:
-        candidate = self._table.by_hash.get(hash_shallow(value))
-        if candidate is not None and self._is_match(candidate, value):
-            return candidate
-        blob = self._table.intern_blob(self.serialize_value(value))
-        # A prototype lets the next call match this value. A message without an id is about to
-        # get one, and would not match.
-        is_small = len(blob.serialized[1]) <= _MAX_EAGER_BYTES
-        if (is_element or is_small or hasattr(value, "id")) and getattr(value, "id", 0) is not None:
-            self._try_decode(blob)
+    def decode_node(self, node: Any) -> Any:
+        """A new value that shares no mutable object with any other."""
+        if type(node) is Blob:
+            return self.decode_blob(node)
+        if type(node[0]) is Blob:
+            self._store_list(node)
+            return list(map(self.decode_blob, node))
+        if node[0] == "dict":
+            return dict(zip(self.decode_node(node[1]), map(self.decode_node, node[2]), strict=True))
+        return (
+            TranscriptRef(*node[1:])
+            if node[0] == "pointer"
+            else DeltaSnapshot(self.decode_node(node[1]))
+        )
+
+    def encode_blob(self, value: Any) -> Blob:
+        parsed = self._by_hash.get(hash_shallow(value))
+        if parsed is not None and self._is_match(parsed, value):
+            return parsed.blob
+        plaintext = _serialize(self._plain_serde, value)
+        if (blob := self._by_plaintext.get(plaintext)) is not None:
+            return blob
+        blob = self._encrypt_blob(plaintext)
+        self._add_blob(blob, plaintext)
+        # A message without an id is about to get one, and would not match.
+        if not (isinstance(value, BaseMessage) and value.id is None):
+            # A write does not depend on parsing. A read of this blob raises the error.
+            with contextlib.suppress(Exception):
+                parsed = self._add_prototype(blob)
+                parsed.is_exact = (
+                    bool(parsed.copy_value and is_identical(value, parsed.prototype)) or None
+                )
         return blob
 
-    def decode_node(self, node: Node) -> Any:
-        """A new value that shares no mutable object with any other."""
-        if isinstance(node, Blob):
-            if node.decoded or node.was_read or len(node.serialized[1]) <= _MAX_EAGER_BYTES:
-                return self.decode_blob(node)
-            node.was_read = True
-            return self.serde.loads_typed(node.serialized)
-        if isinstance(node, ListNode):
-            return list(map(self.decode_blob, node.collect_items()))
-        if isinstance(node, DictNode):
-            values = map(self.decode_node, node.values)
-            return dict(zip(self.decode_blob(node.keys), values, strict=True))
-        if isinstance(node, SnapshotNode):
-            return _DeltaSnapshot(self.decode_node(node.value))
-        return node.ref
-
     def decode_blob(self, blob: Blob) -> Any:
-        decoded = blob.decoded
-        if decoded is None or decoded.serde is not self.serde:
-            value = self.serde.loads_typed(blob.serialized)
-            copy_value = self._store_prototype(blob, value).copy_value
-            return value if copy_value is None else copy_value()
-        if decoded.copy_value is None:
-            return self.serde.loads_typed(blob.serialized)
-        return decoded.copy_value()
+        parsed = self._parsed.get(blob)
+        if parsed is None:
+            if blob not in self._parsed:
+                value = self.parse_blob(blob)
+                self._add_blob(blob, self._decrypt_blob(blob))
+                return value
+            parsed = self._add_prototype(blob)
+        return parsed.copy_value() if parsed.copy_value else self.parse_blob(blob)
 
-    def _encode_field(self, value: Any, previous: Node | None) -> Node:
-        # The graph may change the list in another thread at the same time.
-        elements = value.copy() if type(value) is list else value
-        if not _is_splittable(elements):
-            return self.encode_blob(value)
-        base = previous if isinstance(previous, ListNode) else None
-        base_items = base.collect_items() if base else []
-        shared_count = 0
-        for blob, element in zip(base_items, elements, strict=False):
-            if not self._is_match(blob, element):
-                break
-            shared_count += 1
-        added: list[Blob] = []
-        for index in range(shared_count, len(elements)):
-            is_unchanged = index < len(base_items) and self._is_match(
-                base_items[index], elements[index]
+    def _encode_list(self, elements: list[Any]) -> list[Blob]:
+        blobs = [self.encode_blob(elements[0])]
+        for blob, element in zip(
+            self._lists_by_first_item.get(blobs[0], ())[1:], elements[1:], strict=False
+        ):
+            parsed = self._parsed.get(blob)
+            blobs.append(
+                blob if parsed and self._is_match(parsed, element) else self.encode_blob(element)
             )
-            added.append(
-                base_items[index] if is_unchanged else self.encode_blob(elements[index], True)
-            )
-        return ListNode(base, shared_count, added)
+        blobs += map(self.encode_blob, elements[len(blobs) :])
+        self._store_list(blobs)
+        return blobs
 
-    def _is_match(self, blob: Blob, value: Any) -> bool:
-        decoded = blob.decoded
-        if decoded is None or decoded.serde is not self.serde:
-            decoded = self._try_decode(blob)
+    def _store_list(self, blobs: list[Blob]) -> None:
+        self.size_bytes += 48 * (len(blobs) - len(self._lists_by_first_item.get(blobs[0], ())))
+        self._lists_by_first_item[blobs[0]] = blobs
+
+    def _is_match(self, parsed: _Parsed, value: Any) -> bool:
         try:
-            return decoded.copy_value is not None and is_identical(value, decoded.prototype)
+            if not (parsed.copy_value and is_identical(value, parsed.prototype)):
+                return False
         except (RuntimeError, KeyError):
             return False
+        if parsed.is_exact is None:
+            parsed.is_exact = _serialize(
+                self._plain_serde, parsed.copy_value()
+            ) == self._decrypt_blob(parsed.blob)
+        return parsed.is_exact
 
-    def _try_decode(self, blob: Blob) -> _Decoded:
-        decoded = blob.decoded
-        if decoded is not None and decoded.serde is self.serde:
-            return decoded
-        try:
-            value = self.serde.loads_typed(blob.serialized)
-        except Exception:
-            # A write does not depend on parsing. A read of this blob raises the error.
-            return _Decoded(self.serde, None, None)
-        return self._store_prototype(blob, value)
+    def _add_blob(self, blob: Blob, plaintext: Blob | None) -> None:
+        self.size_bytes += _BLOB_OVERHEAD_BYTES + len(blob) * (2 if self._encryption else 1)
+        self._parsed.setdefault(blob, None)
+        if plaintext is not None:
+            self._by_plaintext[plaintext] = blob
 
-    def _store_prototype(self, blob: Blob, value: Any) -> _Decoded:
-        container_ids: set[int] = set()
-        try:
-            decoded = _Decoded(self.serde, value, compile_copier(value, container_ids))
-        except UnsupportedValueError:
-            decoded = _Decoded(self.serde, None, None)
-        else:
-            self._table.by_hash[hash_shallow(value)] = blob
-            if blob.decoded is None:
-                overhead_bytes = _CONTAINER_OVERHEAD_BYTES * len(container_ids)
-                self._table.size_bytes += 2 * len(blob.serialized[1]) + overhead_bytes
-        blob.decoded = decoded
-        return decoded
+    def _add_prototype(self, blob: Blob) -> _Parsed:
+        prototype, container_ids = self.parse_blob(blob), set[int]()
+        parsed = _Parsed(blob)
+        with contextlib.suppress(TypeError):
+            parsed = _Parsed(blob, prototype, compile_copier(prototype, container_ids))
+            self.size_bytes += len(blob) + _CONTAINER_OVERHEAD_BYTES * len(container_ids)
+            self._by_hash[hash_shallow(prototype)] = parsed
+        self._parsed[blob] = parsed
+        return parsed
+
+    def _encrypt_blob(self, plaintext: Blob) -> Blob:
+        if self._encryption is None:
+            return plaintext
+        type_name, data = plaintext.copy_parts()
+        cipher_name, ciphertext = self._encryption.cipher.encrypt(data)
+        return Blob(f"{type_name}+{cipher_name}", bytes(ciphertext))
+
+    def _decrypt_blob(self, blob: Blob) -> Blob | None:
+        """None for a blob that should be encrypted and is not."""
+        if self._encryption is None:
+            return blob
+        full_type, data = blob.copy_parts()
+        type_name, _, cipher_name = full_type.partition("+")
+        return (
+            Blob(type_name, bytes(self._encryption.cipher.decrypt(cipher_name, data)))
+            if cipher_name
+            else None
+        )
 
 
-def _is_splittable(value: Any) -> bool:
-    """Whether `value` is a list that is stored with one blob for each element."""
-    return (
-        type(value) is list
-        and len(value) > 0
-        and (len(value) <= _MAX_SPLIT_NUMBERS or not all(type(x) in _NUMBER_TYPES for x in value))
-    )
+def _serialize(serde: SerializerProtocol, value: Any) -> Blob:
+    type_name, data = serde.dumps_typed(value)
+    return Blob(type_name, bytes(data))
+
+
+def _is_splittable(elements: list[Any]) -> bool:
+    is_long = len(elements) > _MAX_SPLIT_NUMBERS
+    return bool(elements) and not (is_long and _NUMBER_TYPES.issuperset(map(type, elements)))

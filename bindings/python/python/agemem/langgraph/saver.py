@@ -1,4 +1,4 @@
-"""A checkpoint saver for LangGraph. `_log.py` describes its storage format."""
+"""A checkpoint saver for LangGraph."""
 
 import copy
 import os
@@ -15,17 +15,25 @@ from langgraph.checkpoint.base import (
     DeltaChannelHistory,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
-from langgraph.checkpoint.serde.types import _Transcript, _TranscriptRef
 from typing_extensions import Self
 
-from .. import OMITTED, AsyncClient, BaseClient, Client, Session, split_options
+from .. import (
+    OMITTED,
+    AsyncCheckpointLog,
+    AsyncClient,
+    BaseClient,
+    CheckpointLog,
+    Client,
+    Session,
+    split_options,
+)
 from ._blocking import iterate_blocking, run_blocking
-from ._import import import_thread
 from ._operations import Operations
+from ._private import Transcript, TranscriptRef
 
 
 class AgememSaver(BaseCheckpointSaver[str]):
-    """A saver for blocking and asyncio graphs that stores each element of a list once.
+    """A saver for blocking and asyncio graphs that stores each list element and dict value once.
 
     Each thread is the session `langgraph/<thread_id>` in the tenant of `client`. Its owner is
     `owner`, or the value of `owner_key` in a run's `configurable` or `context`. With an
@@ -62,11 +70,11 @@ class AgememSaver(BaseCheckpointSaver[str]):
     # LangGraph replaces `serde` on a shallow copy of the saver, so these are built for each call.
     @property
     def _blocking(self) -> Operations:
-        return Operations(self.client, self.serde, self.owner_key)
+        return Operations(self.client, CheckpointLog, self.serde, self.owner_key)
 
     @property
     def _async(self) -> Operations:
-        return Operations(self._async_client, self.serde, self.owner_key)
+        return Operations(self._async_client, AsyncCheckpointLog, self.serde, self.owner_key)
 
     def get_session(self, thread_id: str) -> Session:
         """The agemem session of a thread, for example for `set_owner`."""
@@ -91,7 +99,7 @@ class AgememSaver(BaseCheckpointSaver[str]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
-        """Each thread's checkpoints, newest first. Without a `thread_id`, it lists every thread."""
+        """The checkpoints, newest first. Without a `thread_id`, it lists every thread."""
         return iterate_blocking(self._blocking.list_tuples(config, filter, before, limit))
 
     def alist(
@@ -142,10 +150,10 @@ class AgememSaver(BaseCheckpointSaver[str]):
     ) -> None:
         await self._async.put_writes(config, writes, task_id, task_path)
 
-    def get_transcript(self, *, config: RunnableConfig, ref: _TranscriptRef) -> _Transcript:
+    def get_transcript(self, *, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
         return run_blocking(self._blocking.get_transcript(config, ref))
 
-    async def aget_transcript(self, *, config: RunnableConfig, ref: _TranscriptRef) -> _Transcript:
+    async def aget_transcript(self, *, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
         return await self._async.get_transcript(config, ref)
 
     def get_delta_channel_history(
@@ -180,7 +188,7 @@ class AgememSaver(BaseCheckpointSaver[str]):
         await self._async.copy_thread(source_thread_id, target_thread_id)
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        """Keeps the latest checkpoint of each namespace, with the state of its delta channels."""
+        """Keeps the latest checkpoint of each active namespace, with its delta channels."""
         run_blocking(self._blocking.prune_threads(thread_ids, strategy))
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
@@ -188,10 +196,10 @@ class AgememSaver(BaseCheckpointSaver[str]):
 
     def import_thread(self, source: BaseCheckpointSaver[Any], thread_id: str) -> int:
         """Copies the checkpoints that this saver lacks from `source`, and returns how many."""
-        log = self._blocking.open_log(thread_id)
-        return run_blocking(import_thread(log, thread_id, source.list, source.get_transcript))
+        return run_blocking(
+            self._blocking.import_thread(thread_id, source.list, source.get_transcript)
+        )
 
     async def aimport_thread(self, source: BaseCheckpointSaver[Any], thread_id: str) -> int:
         """As `import_thread`, through the asyncio methods of `source`."""
-        log = self._async.open_log(thread_id)
-        return await import_thread(log, thread_id, source.alist, source.aget_transcript)
+        return await self._async.import_thread(thread_id, source.alist, source.aget_transcript)
