@@ -22,7 +22,8 @@ pub(super) fn read_block(block: Json, message: &mut Message) -> bool {
             message.add_call(block.get("id"));
             // A call made from code execution requires that `server_tool_use` block.
             message.add_reference(block.get_path(&["caller", "tool_id"]));
-            message.add_members(block, &["name", "input"]);
+            // LangChain leaves a streamed input in `partial_json`.
+            message.add_members(block, &["name", "input", "partial_json"]);
         }
         name if name.ends_with(b"tool_result") && block.get("tool_use_id").is_some() => {
             message.add_result(block.get("tool_use_id"));

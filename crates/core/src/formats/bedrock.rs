@@ -34,5 +34,6 @@ pub(super) fn read_block(block: Json, message: &mut Message) -> bool {
         b"cachePoint" => {}
         _ => return false,
     }
+    message.requires_alternation = true;
     true
 }

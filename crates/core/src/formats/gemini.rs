@@ -42,7 +42,7 @@ fn read_part(part: Json, message: &mut Message) {
                 message.add_payload(value.get("args"));
             }
             b"toolResponse" | b"tool_response" => {
-                message.add_reference(value.get("id"));
+                value.get("id").inspect(|id| message.add_result(Some(*id)));
                 message.add_payload(value.get("response"));
             }
             b"inlineData" | b"inline_data" | b"fileData" | b"file_data" => message.add_media(),

@@ -1,6 +1,8 @@
 //! LangChain messages, as `message_to_dict`, `dumpd` and `model_dump` write them.
 
-use super::{Json, Message, Role, is_claude_provider, read_content, read_result_content};
+use super::{
+    Json, Message, Role, is_claude_provider, openai_responses, read_content, read_result_content,
+};
 
 pub(super) fn read_item(item: Json, message: &mut Message) -> bool {
     let (class_name, fields) = match item.get("kwargs") {
@@ -21,13 +23,29 @@ pub(super) fn read_item(item: Json, message: &mut Message) -> bool {
         {
             message.role = Role::Tool;
             message.add_result(fields.get("tool_call_id"));
-            read_result_content(fields.get("content"), message);
+            let output_type = fields.get_path(&["additional_kwargs", "type"]);
+            match output_type.map(Json::decode_string).as_deref() {
+                Some(b"computer_call_output") => message.add_media(),
+                _ => read_result_content(fields.get("content"), message),
+            }
             return true;
         }
         _ => return false,
     }
     message.is_from_agent_loop = true;
     read_message_content(fields, message);
+    let extras = fields.get("additional_kwargs");
+    if let Some(extras) = extras {
+        // With `output_version="v0"`, OpenAI's items are here and not in the content.
+        read_content(extras.get("tool_outputs"), message);
+        read_result_content(extras.get_path(&["reasoning", "summary"]), message);
+        message.add_payload(extras.get("refusal"));
+        if !fields.get("content").is_some_and(Json::is_array) {
+            message.add_payload(extras.get("reasoning_content"));
+        }
+    }
+    // The provider packages merge adjacent messages of one role.
+    message.requires_alternation = false;
     for call in fields.iter_array("tool_calls").chain(fields.iter_array("invalid_tool_calls")) {
         // The content may hold the same call as a provider's block.
         if !message.has_call(call.get("id")) {
@@ -36,7 +54,7 @@ pub(super) fn read_item(item: Json, message: &mut Message) -> bool {
         }
     }
     if !message.has_calls
-        && let Some(extras) = fields.get("additional_kwargs")
+        && let Some(extras) = extras
     {
         for call in extras.iter_array("tool_calls").chain(extras.get("function_call")) {
             message.add_call(call.get("id"));
@@ -56,32 +74,53 @@ fn read_message_content(fields: Json, message: &mut Message) {
     for block in blocks.iter_elements() {
         match &*block.get_string("type") {
             b"reasoning" | b"thinking" => {
-                let signature = block.get_path(&["extras", "signature"]).or(block.get("signature"));
+                let is_signed = block.get("extras").into_iter().chain([block]).any(has_signature);
                 let text = block.get_any(&["reasoning", "thinking", "summary"]);
-                message.add_reasoning(block, text, is_claude && signature.is_some());
+                message.add_reasoning(block, text, is_claude && is_signed);
             }
             _ => read_content(Some(block), message),
         }
     }
 }
 
+/// langchain-aws writes an empty signature for the models that sign nothing.
+fn has_signature(reasoning: Json) -> bool {
+    !reasoning.get_string("signature").is_empty() || reasoning.get("redacted_content").is_some()
+}
+
 pub(super) fn read_block(block: Json, message: &mut Message) -> bool {
+    let mut nested = message.create_nested();
     match &*block.get_string("type") {
-        b"tool_call" | b"function_call" => {
-            message.add_call(block.get_any(&["call_id", "id"]));
-            message.add_members(block, &["name", "args", "arguments"]);
+        b"tool_call" | b"invalid_tool_call" | b"server_tool_call" => {
+            message.add_call(block.get("id"));
+            message.add_reference(block.get_path(&["extras", "caller", "tool_id"]));
+            message.add_reference(block.get_path(&["extras", "approval_request_id"]));
+            message.add_members(block, &["name", "args"]);
+        }
+        b"server_tool_result" => {
+            // Gemini's code results and OpenAI's tool search results do not name their call.
+            let id = block.get("tool_call_id").filter(|id| !id.decode_string().is_empty());
+            if id.is_some() && block.get_path(&["extras", "name"]).is_none() {
+                message.add_result(id);
+            }
+            read_result_content(block.get("output"), message);
         }
         b"reasoning_content" if let Some(reasoning) = block.get("reasoning_content") => {
-            let is_signed = reasoning.get("signature").is_some();
-            message.add_reasoning(block, reasoning.get("text"), is_signed);
+            message.add_reasoning(block, reasoning.get("text"), has_signature(reasoning));
         }
-        b"non_standard"
-            if let Some(value) = block.get("value")
-                && *value.get_string("type") == *b"redacted_thinking" =>
-        {
-            message.add_reasoning(block, None, true);
+        b"document" if block.get_path(&["document", "source", "bytes"]).is_some() => {
+            message.add_media();
         }
+        b"non_standard" if let Some(value) = block.get("value") => {
+            if *value.get_string("type") == *b"redacted_thinking" {
+                message.add_reasoning(block, None, true);
+            }
+            read_content(Some(value), &mut nested);
+        }
+        // langchain-openai stores items of the Responses API as blocks, in messages of any role.
+        _ if openai_responses::read_item(block, &mut nested) => {}
         _ => return false,
     }
+    message.add_block(&nested);
     true
 }

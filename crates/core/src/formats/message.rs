@@ -1,5 +1,6 @@
 //! The format-independent description of an entry, which the format readers fill in.
 
+use std::num::NonZeroU64;
 use std::ops::Range;
 
 use xxhash_rust::xxh3::xxh3_64;
@@ -39,6 +40,12 @@ pub(crate) struct Message {
     pub(crate) is_reasoning_item: bool,
     /// It is part of the same response as a model entry just before it.
     pub(crate) continues_response: bool,
+    /// A hash of the id that the entries of its response share. Tool results may lie between them.
+    pub(crate) response_id: Option<NonZeroU64>,
+    /// It marks where a summary replaced the entries before it. No model receives the marker.
+    pub(crate) is_compaction: bool,
+    /// Its provider rejects two adjacent messages of one role.
+    pub(crate) requires_alternation: bool,
     /// A framework wrote it that reads a history once and then runs its own tool loop.
     pub(crate) is_from_agent_loop: bool,
     /// It makes a tool call, with or without an id, that it does not answer itself.
@@ -61,8 +68,13 @@ fn hash_id(id: Json) -> u64 {
 impl Message {
     pub(crate) fn get_tokens(&self) -> u32 {
         let is_message = self.role != Role::Other || self.is_instruction;
-        let framing_tokens = if is_message { FRAMING_TOKENS } else { 0 };
+        let framing_tokens = if is_message && !self.is_compaction { FRAMING_TOKENS } else { 0 };
         u32::try_from(self.cost.div_ceil(COST_PER_TOKEN) + framing_tokens).unwrap_or(u32::MAX)
+    }
+
+    /// An empty message for content that is nested in this one.
+    pub(super) fn create_nested(&self) -> Self {
+        Self { content_depth: self.content_depth, ..Self::default() }
     }
 
     pub(super) fn holds_only_signed_reasoning(&self) -> bool {
@@ -82,6 +94,10 @@ impl Message {
         }
     }
 
+    pub(super) fn set_response_id(&mut self, id: Option<Json>) {
+        self.response_id = id.map(hash_id).and_then(NonZeroU64::new);
+    }
+
     pub(super) fn add_call(&mut self, id: Option<Json>) {
         self.has_calls = true;
         self.call_ids.extend(id.map(hash_id));
@@ -95,9 +111,9 @@ impl Message {
         self.result_ids.push(id.map_or(ANONYMOUS_CALL_ID, hash_id));
     }
 
-    /// Records that the entry requires the call `id`, if there is one.
+    /// Records that the entry requires the call `id`, if there is one. It does not answer the call.
     pub(super) fn add_reference(&mut self, id: Option<Json>) {
-        self.result_ids.extend(id.map(hash_id));
+        self.result_ids.extend(id.map(hash_id).filter(|id| !self.call_ids.contains(id)));
     }
 
     /// Counts a string as its text, and any other value as compact JSON.
@@ -144,6 +160,14 @@ impl Message {
 
     pub(super) fn add_cost_of(&mut self, other: &Self) {
         self.cost += other.cost;
+    }
+
+    /// Adds the cost of a `block`, and those of its calls and results that have an id.
+    pub(super) fn add_block(&mut self, block: &Self) {
+        self.add_cost_of(block);
+        self.has_calls |= !block.call_ids.is_empty();
+        self.call_ids.extend(&block.call_ids);
+        self.result_ids.extend(block.result_ids.iter().filter(|id| **id != ANONYMOUS_CALL_ID));
     }
 
     /// Counts the `text` of a reasoning `block`. `is_signed` means that it is bound to its prefix.

@@ -85,8 +85,7 @@ fn read_content(content: Option<Json>, message: &mut Message) {
 
 /// Reads the content of a tool result. It is counted, but calls and reasoning in it are only data.
 fn read_result_content(content: Option<Json>, message: &mut Message) {
-    let mut nested = Message::default();
-    nested.content_depth = message.content_depth;
+    let mut nested = message.create_nested();
     read_content(content, &mut nested);
     message.add_cost_of(&nested);
 }

@@ -41,7 +41,10 @@ struct CutSearch<'s, 'a, H> {
 impl<H: History> CutSearch<'_, '_, H> {
     fn find_boundary(&mut self) -> Option<WindowBoundary> {
         let min_start_seq = self.find_min_start()?;
-        let mut start_seq = if min_start_seq == 1 { 1 } else { self.choose_start(min_start_seq)? };
+        let is_complete = min_start_seq == 1
+            || (min_start_seq <= self.len && self.scan.get_info(min_start_seq)?.is_compaction);
+        let mut start_seq =
+            if is_complete { min_start_seq } else { self.choose_start(min_start_seq)? };
         let mut turn_user_seq = self.scan.find_opener(start_seq, self.len)?;
         // One set of entries has one representation, so that cuts can be compared.
         turn_user_seq.take_if(|seq| self.scan.pins.contains_seq(*seq));
@@ -78,12 +81,16 @@ impl<H: History> CutSearch<'_, '_, H> {
         Some(low)
     }
 
-    /// The earliest start within the budget, or `len + 1` if there is none.
+    /// The earliest start within the budget and not before a compaction, or `len + 1` if there is none.
     fn find_min_start(&mut self) -> Option<u64> {
         let mut low = self.scan.get_first_scanned_seq().min(self.len);
-        while low > 1 && self.budget.allows(self.get_tail_size(low)?) {
+        while low > 1
+            && self.budget.allows(self.get_tail_size(low)?)
+            && self.scan.find_last_compaction(low, self.len)?.is_none()
+        {
             low -= 1;
         }
+        let low = self.scan.find_last_compaction(low, self.len)?.unwrap_or(low);
         // Bisect on the tail's size first, which avoids scanning older turns for their user messages.
         let low = self.bisect_seqs(low, self.len + 1, |search, seq| {
             Some(search.budget.allows(search.get_tail_size(seq)?))

@@ -1,5 +1,7 @@
 //! What window selection needs to know about an entry.
 
+use std::num::NonZeroU64;
+
 use crate::formats::{Role, parse_message};
 
 /// The role, token estimate and tool-call references of an entry. Parse it once and cache it.
@@ -10,6 +12,9 @@ pub struct EntryInfo {
     pub(super) role: Role,
     pub(super) is_reasoning_item: bool,
     pub(super) continues_response: bool,
+    pub(super) response_id: Option<NonZeroU64>,
+    pub(super) is_compaction: bool,
+    pub(super) requires_alternation: bool,
     pub(super) is_from_agent_loop: bool,
     pub(super) has_calls: bool,
     pub(super) has_signed_reasoning: bool,
@@ -28,6 +33,9 @@ impl EntryInfo {
             role: message.role,
             is_reasoning_item: message.is_reasoning_item,
             continues_response: message.continues_response,
+            response_id: message.response_id,
+            is_compaction: message.is_compaction,
+            requires_alternation: message.requires_alternation,
             is_from_agent_loop: message.is_from_agent_loop,
             has_calls: message.has_calls,
             has_signed_reasoning: !message.signed_reasoning_ranges.is_empty(),
@@ -40,6 +48,11 @@ impl EntryInfo {
     #[inline]
     pub fn estimated_tokens(&self) -> u32 {
         self.estimated_tokens
+    }
+
+    /// Whether both entries carry the id of one response.
+    pub(super) fn shares_response_id(&self, other: &Self) -> bool {
+        self.response_id.is_some() && self.response_id == other.response_id
     }
 
     /// The bytes that this value owns beyond `size_of::<EntryInfo>()`.

@@ -24,7 +24,7 @@ impl<'a> PinnedEntries<'a> {
         let mut entries = history.get_pinned_entries();
         let summaries = entries.iter().filter(|entry| entry.pin == Pin::Summary);
         let summary_size = summaries.fold(Size::default(), |size, entry| size + (*entry).into());
-        if !budget.divide_by(2).allows(summary_size) {
+        if budget.is_reached_by(summary_size) {
             let leading_count = (entries.iter().zip(1..))
                 .take_while(|(entry, seq)| entry.seq == *seq && entry.info.is_instruction())
                 .count();
@@ -41,11 +41,18 @@ impl<'a> PinnedEntries<'a> {
                 required_seqs.extend(turn_user_seq.into_iter().chain(seqs));
             }
         }
-        if !required_seqs.is_empty() {
-            entries.extend(required_seqs.into_iter().map(|seq| history.get_entry(seq)));
-            entries.sort_by_key(|entry| entry.seq);
-            entries.dedup_by_key(|entry| entry.seq);
+        insert_entries(&mut entries, history, required_seqs);
+
+        let mut response_seqs = Vec::new();
+        for run in entries.chunk_by(|entry, next| entry.seq + 1 == next.seq) {
+            if let Some(last) = run.iter().rfind(|entry| entry.info.role != Role::Other)
+                && last.info.requires_alternation
+                && last.info.role != Role::Model
+            {
+                response_seqs.extend(find_final_response(history, run[run.len() - 1].seq)?);
+            }
         }
+        insert_entries(&mut entries, history, response_seqs);
 
         let mut prefix_sizes = Vec::with_capacity(entries.len() + 1);
         prefix_sizes.push(Size::default());
@@ -66,13 +73,38 @@ impl<'a> PinnedEntries<'a> {
     }
 }
 
+fn insert_entries<'a>(entries: &mut Vec<EntryRef<'a>>, history: &'a impl History, seqs: Vec<u64>) {
+    entries.extend(seqs.into_iter().map(|seq| history.get_entry(seq)));
+    entries.sort_by_key(|entry| entry.seq);
+    entries.dedup_by_key(|entry| entry.seq);
+}
+
+/// The response that ends the turn of the entry at `seq`. It separates a pinned user-role message
+/// from the next one in a window.
+fn find_final_response(history: &impl History, seq: u64) -> Option<Option<u64>> {
+    for next_seq in seq + 1..=history.len().min(seq + MAX_LOOKBACK_ENTRIES) {
+        let info = get_loaded_entry(history, next_seq)?.info;
+        match info.role {
+            Role::User => break,
+            Role::Model if !info.has_calls && info.result_ids.is_empty() => {
+                return Some(Some(next_seq));
+            }
+            _ => {}
+        }
+    }
+    Some(None)
+}
+
 /// Whether a run of consecutive entries is valid input without its neighbours.
 fn is_self_contained(run: &[EntryRef]) -> bool {
     let mut messages = run.iter().filter(|entry| entry.info.role != Role::Other);
     let starts_turn = messages.clone().next().is_none_or(|first| first.info.role == Role::User);
-    let ends_response = messages
-        .next_back()
-        .is_none_or(|last| !last.info.has_calls && !last.info.is_reasoning_item);
+    // Another entry with the id of the last response may follow.
+    let last_response = messages.clone().rfind(|entry| entry.info.role != Role::Tool);
+    let ends_response = last_response.is_none_or(|last| last.info.response_id.is_none())
+        && messages
+            .next_back()
+            .is_none_or(|last| !last.info.has_calls && !last.info.is_reasoning_item);
     let refs = ToolCallRefs::from_entries(run.iter().copied());
     (starts_turn || run[0].seq == 1)
         && ends_response
@@ -116,34 +148,47 @@ fn find_required_seqs(
     history: &impl History,
     seqs: RangeInclusive<u64>,
 ) -> Option<(Option<u64>, RangeInclusive<u64>)> {
-    let get_role = |seq| Some(get_loaded_entry(history, seq)?.info.role);
+    let get_info = |seq| Some(get_loaded_entry(history, seq)?.info);
     let (first_seq, last_seq) = seqs.into_inner();
 
     let (mut group_start, mut turn_user_seq) = (first_seq, None);
-    let (mut has_response, mut is_group_complete) = (false, false);
+    let (mut response, mut is_group_complete) = (None, false);
     for seq in (first_seq.saturating_sub(MAX_LOOKBACK_ENTRIES).max(1)..=first_seq).rev() {
-        match get_role(seq)? {
+        let info = get_info(seq)?;
+        match info.role {
             Role::User => {
                 turn_user_seq = Some(seq);
                 break;
             }
-            Role::Model if !is_group_complete => (group_start, has_response) = (seq, true),
-            Role::Tool => is_group_complete = has_response,
+            Role::Model
+                if !is_group_complete
+                    || response.is_some_and(|next| info.shares_response_id(next)) =>
+            {
+                (group_start, response, is_group_complete) = (seq, Some(info), false);
+            }
+            Role::Tool => is_group_complete = response.is_some(),
             Role::Model | Role::Other => {}
         }
     }
 
     let (mut group_end, mut turn_end) = (last_seq, last_seq);
-    let (mut has_results, mut is_group_complete) = (get_role(last_seq)? == Role::Tool, false);
-    for seq in last_seq + 1..=history.len().min(last_seq + MAX_LOOKBACK_ENTRIES) {
-        match get_role(seq)? {
-            Role::User => break,
-            Role::Model => is_group_complete |= has_results,
+    let (mut has_results, mut is_group_complete) = (false, false);
+    for seq in first_seq..=history.len().min(last_seq + MAX_LOOKBACK_ENTRIES) {
+        let info = get_info(seq)?;
+        match info.role {
+            Role::User if seq > last_seq => break,
+            Role::User => has_results = false,
+            Role::Model => {
+                let is_continued = !info.result_ids.is_empty()
+                    || response.is_some_and(|previous| info.shares_response_id(previous));
+                is_group_complete |= seq > last_seq && has_results && !is_continued;
+                (response, has_results) = (Some(info), false);
+            }
             Role::Tool => has_results = true,
             Role::Other => continue,
         }
-        turn_end = seq;
-        group_end = if is_group_complete { group_end } else { seq };
+        turn_end = turn_end.max(seq);
+        group_end = if is_group_complete { group_end } else { turn_end };
     }
 
     let is_pending = group_end == history.len();

@@ -55,8 +55,11 @@ pub(super) fn find_stale_reasoning<H: History>(
 fn find_open_tool_loop(selected: &[EntryRef]) -> u64 {
     let mut next: Option<&EntryInfo> = None;
     for entry in selected.iter().rev().filter(|entry| entry.info.role != Role::Other) {
-        let is_continued =
-            next.is_some_and(|next| next.role == Role::Tool || next.continues_response);
+        let is_continued = next.is_some_and(|next| {
+            next.role == Role::Tool
+                || next.continues_response
+                || next.shares_response_id(entry.info)
+        });
         let is_final = entry.info.role == Role::Model && !entry.info.has_calls && !is_continued;
         if entry.info.role == Role::User || is_final {
             return entry.seq;
@@ -76,7 +79,7 @@ fn find_read_len(
     tool_loop_seq: u64,
 ) -> Option<u64> {
     let (mut first_seq, run_role) = if entry.seq > tool_loop_seq && !entry.info.is_from_agent_loop {
-        (entry.seq, Role::Model)
+        (scan.find_response_start(entry.seq)?, Role::Model)
     } else {
         (scan.find_previous_user(entry.seq)?.unwrap_or(1), Role::User)
     };

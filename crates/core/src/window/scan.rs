@@ -42,16 +42,26 @@ pub(super) struct Scan<'a, H> {
     history: &'a H,
     pub(super) pins: &'a PinnedEntries<'a>,
     len: u64,
-    /// Newest first, as are `user_seqs` and `open_results`.
+    /// Newest first, as are `user_seqs`, `compaction_seqs` and `open_results`.
     entries: Vec<ScannedEntry<'a>>,
     user_seqs: Vec<u64>,
+    compaction_seqs: Vec<u64>,
     open_results: Vec<OpenResult>,
 }
 
 impl<'a, H: History> Scan<'a, H> {
     pub(super) fn new(history: &'a H, pins: &'a PinnedEntries<'a>) -> Self {
         let (entries, user_seqs) = (Vec::with_capacity(128), Vec::with_capacity(32));
-        Self { history, pins, len: history.len(), entries, user_seqs, open_results: Vec::new() }
+        let (compaction_seqs, open_results) = (Vec::new(), Vec::new());
+        Self {
+            history,
+            pins,
+            len: history.len(),
+            entries,
+            user_seqs,
+            compaction_seqs,
+            open_results,
+        }
     }
 
     pub(super) fn get_first_scanned_seq(&self) -> u64 {
@@ -65,6 +75,7 @@ impl<'a, H: History> Scan<'a, H> {
         if info.role == Role::User {
             self.user_seqs.push(seq);
         }
+        self.compaction_seqs.extend(info.is_compaction.then_some(seq));
         let user_count = self.user_seqs.len();
         if info.has_calls || info.role == Role::User || self.has_expired_result(seq) {
             self.open_results.retain(|result| {
@@ -127,6 +138,12 @@ impl<'a, H: History> Scan<'a, H> {
         Some(get_suffix_size(first_seq)? - get_suffix_size(last_seq + 1)?)
     }
 
+    /// The last compaction marker in `seq..=len`.
+    pub(super) fn find_last_compaction(&mut self, seq: u64, len: u64) -> Option<Option<u64>> {
+        self.get_entry(seq)?;
+        Some(self.compaction_seqs.iter().copied().find(|marker| (seq..=len).contains(marker)))
+    }
+
     /// The first user message in `seq..=len`.
     pub(super) fn find_next_user(&mut self, seq: u64, len: u64) -> Option<Option<u64>> {
         let index = self.get_entry(seq)?.user_count.checked_sub(1);
@@ -180,12 +197,30 @@ impl<'a, H: History> Scan<'a, H> {
         Some(self.get_entry(seq)?.first_crossing_result_seq <= len)
     }
 
+    /// The first entry with the response id of the entry at `seq`, or `seq` if it has no such id.
+    pub(super) fn find_response_start(&mut self, seq: u64) -> Option<u64> {
+        let (info, mut start_seq) = (self.get_info(seq)?, seq);
+        let max_distance = if info.response_id.is_some() { MAX_LOOKBACK_ENTRIES } else { 0 };
+        for previous_seq in (seq.saturating_sub(max_distance).max(1)..seq).rev() {
+            let previous = self.get_info(previous_seq)?;
+            if previous.shares_response_id(info) {
+                start_seq = previous_seq;
+            } else if matches!(previous.role, Role::User | Role::Model) {
+                break;
+            }
+        }
+        Some(start_seq)
+    }
+
     /// Whether the entry at `seq` requires the model entries just before it. An entry of an unknown
     /// type may be model output, which requires its reasoning item.
     pub(super) fn splits_response(&mut self, seq: u64) -> Option<bool> {
         let info = self.get_info(seq)?;
         if matches!(info.role, Role::User | Role::Tool) || info.is_instruction() {
             return Some(false);
+        }
+        if self.find_response_start(seq)? < seq {
+            return Some(true);
         }
         for previous_seq in (seq.saturating_sub(MAX_RUN_ENTRIES).max(1)..seq).rev() {
             let previous = self.get_info(previous_seq)?;

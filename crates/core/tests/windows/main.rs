@@ -6,5 +6,6 @@ mod history;
 mod parsing;
 mod properties;
 mod reasoning;
+mod recordings;
 mod selection;
 mod tokens;

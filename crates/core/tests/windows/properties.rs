@@ -133,15 +133,20 @@ test_formats!(validator_rejects_arbitrary_cuts, check_validator, all);
 
 #[test]
 fn window_preserves_alternating_roles() {
-    for seed in 0..SEED_COUNT {
+    for (seed, pin_probability) in (0..SEED_COUNT * 3).zip([0.0, 0.1, 0.3].into_iter().cycle()) {
         let mut rng = Rng::with_seed(seed);
         let mut history = TestHistory::default();
-        for event in generate_events(&mut rng, 8, TurnEnd::FinalResponse) {
-            history.append_items((formats::bedrock::FORMAT.encode_event)(&event));
+        let events = generate_events(&mut rng, 8, TurnEnd::FinalResponse);
+        for item in events.iter().flat_map(formats::bedrock::FORMAT.encode_event) {
+            let pin = if rng.f64() < pin_probability { Pin::Pinned } else { Pin::None };
+            let is_summary = history.is_empty() && seed % 2 == 1;
+            history.append_entry(item, if is_summary { Pin::Summary } else { pin });
             for budget in generate_budgets(&history, &mut rng) {
-                let items = history.get_items(&history.select_window(budget).seqs);
+                let window = history.select_window(budget);
                 let roles = ["user", "assistant"].into_iter().cycle();
-                assert!(items.iter().zip(roles).all(|(item, role)| item["role"] == role));
+                let mut items = history.get_items(&window.seqs).into_iter().zip(roles);
+                let is_alternating = items.all(|(item, role)| item["role"] == role);
+                assert!(is_alternating, "{}", format_failure(&history, budget, &window));
             }
         }
     }

@@ -58,13 +58,18 @@ fn window_keeps_leading_instructions_only() {
 }
 
 #[test]
-fn window_keeps_summary_of_at_most_half_the_budget() {
+fn window_keeps_summary_unless_it_fills_the_budget() {
     let mut history = TestHistory::default();
     history.append_entry(make_message("user", 100), Pin::Summary);
     history.append_items(make_turns(30));
     let summary_tokens = u64::from(history.get_entry(1).tokens);
-    assert_eq!(history.select_window(limit_tokens(2 * summary_tokens)).seqs[0], 1);
-    assert!(history.select_window(limit_tokens(2 * summary_tokens - 1)).seqs[0] > 1);
+    let turn_tokens = 2 * u64::from(history.get_entry(2).tokens);
+    for spare_tokens in 1..3 * summary_tokens {
+        let window = history.select_window(limit_tokens(summary_tokens + spare_tokens));
+        assert!(window.seqs.starts_with(&[1]) && window.seqs.ends_with(&[60, 61]), "{window:?}");
+        assert_eq!(window.over_budget, spare_tokens < turn_tokens, "{window:?}");
+    }
+    assert!(history.select_window(limit_tokens(summary_tokens)).seqs[0] > 1);
 }
 
 #[test]

@@ -154,6 +154,7 @@ fn estimate_ignores_metadata_in_every_format() {
         assert_eq!(estimate_tokens(&item), expected, "{item}");
     }
     assert_eq!(estimate_tokens(&json!({"type": "custom", "timestamp": 1, "data": noise})), 0);
+    assert_eq!(estimate_tokens(&json!({"type": "agent_metadata", "description": noise})), 0);
     assert_eq!(estimate_tokens(&json!({"type": "file-history-snapshot", "snapshot": noise})), 0);
 }
 
@@ -235,6 +236,7 @@ fn estimate_counts_tool_arguments_and_unknown_content() {
             "content": [{"type": "document", "source": {"type": "text", "data": text}}],
         }),
         json!({"type": "future_item", "payload": text}),
+        json!({"type": "page-view", "sessionId": "s", "payload": text}),
         arguments.clone(),
     ] {
         assert!((tokens * 3 / 4..tokens * 3 / 2).contains(&estimate_tokens(&item)), "{item}");
