@@ -65,6 +65,16 @@ impl Key<'_, Session> {
         Ok(Cursor::parse_with_hint(json, self.get_session().cursor())?)
     }
 
+    /// As `parse_cursor`, but a partial cursor stands for the cached one that it abbreviates.
+    pub(super) fn resolve_cursor(&self, json: &[u8]) -> Result<Cursor> {
+        let cursor = self.parse_cursor(json)?;
+        let cached = self.get_session().cursor();
+        Ok(cached
+            .filter(|cached| cursor != **cached && cursor.abbreviates(cached))
+            .cloned()
+            .unwrap_or(cursor))
+    }
+
     /// Whether a recent `AGEMEM.ERASE` refuses a write with this epoch or row version.
     pub(super) fn is_fenced(&self, context: &Context, version: u64, now: Millis) -> bool {
         fences::is_fenced(context, self.name(), version, self.get_session().get_min_version(), now)

@@ -25,7 +25,7 @@ impl Command for ProjSet {
             (args.next_arg()?, args.next_bytes()?, args.next_bytes()?, args.next_bytes()?);
         let ttl_secs = parse_ttl_option(args, &settings)?;
         let mut key = context.open_for_write::<Session>(name)?;
-        let (cursor, now) = (key.parse_cursor(cursor)?, context.get_command_time());
+        let (cursor, now) = (key.resolve_cursor(cursor)?, context.get_command_time());
         let is_fenced = key.is_fenced(context, cursor.position().epoch, now);
         let (is_stored, changes) =
             key.get_session().plan_projection(kind, cursor, payload, &settings.get_limits())?;
@@ -52,7 +52,7 @@ impl Command for ProjGet {
         let key = context.open_for_read::<Session>(args.next_arg()?)?;
         let mut payload = key.get_session().get_projection(args.next_bytes()?);
         while args.next_option()?.is_some() {
-            if Some(&key.parse_cursor(args.next_bytes()?)?) != key.get_session().cursor() {
+            if Some(&key.resolve_cursor(args.next_bytes()?)?) != key.get_session().cursor() {
                 payload = None;
             }
         }

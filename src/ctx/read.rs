@@ -39,8 +39,8 @@ impl Command for TailGet {
         let mut timeout = None;
         while let Some(option) = args.next_option()? {
             match option {
-                "CURSOR" => request.at = Some(key.parse_cursor(args.next_bytes()?)?),
-                "SINCE" => request.since = Some(key.parse_cursor(args.next_bytes()?)?),
+                "CURSOR" => request.at = Some(key.resolve_cursor(args.next_bytes()?)?),
+                "SINCE" => request.since = Some(key.resolve_cursor(args.next_bytes()?)?),
                 "BLOCK" => timeout = Some(args.next_integer(0..=waiters::MAX_TIMEOUT)?),
                 "PACKED" => request.format = Format::Packed,
                 _ => request.format = Format::Compressed,

@@ -1,9 +1,9 @@
 //! `AGEMEM.EXTEND`.
 
 use agemem_core::memory::Memory;
-use agemem_core::ttl::{MemoryAttributes, MemoryType};
+use agemem_core::ttl::{MAX_SECS, MemoryAttributes, MemoryType, Policy};
 
-use super::params::{ACCESSES, IMPORTANCE, TYPE, parse_attribute, round_to_secs};
+use super::params::{ACCESSES, IMPORTANCE, TTL, TYPE, parse_attribute, round_to_secs};
 use crate::host::{Access, Args, Command, Context, Param, Result, Spec};
 use crate::{settings, waiters};
 
@@ -15,7 +15,7 @@ impl Command for Extend {
         summary: "Extends a memory's TTL as an access does, with new attributes if given.",
         complexity: "O(1)",
         access: Access::Update,
-        params: &[Param::KEY, ACCESSES, IMPORTANCE, TYPE],
+        params: &[Param::KEY, ACCESSES, IMPORTANCE, TYPE, TTL],
     };
 
     fn run(context: &Context, mut args: Args) -> Result<()> {
@@ -27,8 +27,15 @@ impl Command for Extend {
         let mut attributes =
             current.map_or_else(MemoryAttributes::default, |(attributes, _)| attributes);
         attributes.accesses = attributes.accesses.saturating_add(1);
+        let mut policy = settings::get_settings().policy;
         while let Some(option) = args.next_option()? {
-            parse_attribute(option, &mut args, &mut attributes)?;
+            if option == "TTL" {
+                let base_secs = args.next_integer(1..=MAX_SECS)?;
+                let min_secs = policy.min_secs.min(base_secs);
+                policy = Policy { enabled: false, base_secs, min_secs, ..policy };
+            } else {
+                parse_attribute(option, &mut args, &mut attributes)?;
+            }
         }
         match current {
             None => context.reply_null(),
@@ -38,7 +45,6 @@ impl Command for Extend {
                 context.reply_null();
             }
             Some((_, old_fresh_until)) => {
-                let policy = settings::get_settings().policy;
                 key.update_memory(now, |memory| memory.extend_ttl(now, &policy, &attributes));
                 key.update_lfu_counter();
                 key.signal_modified();

@@ -9,6 +9,7 @@ pub(super) const VERSION: Param = Param::option("VERSION", "version", Kind::Inte
 pub(super) const IMPORTANCE: Param = Param::option("IMPORTANCE", "importance", Kind::Number);
 pub(super) const TYPE: Param = Param::option("TYPE", "type", Kind::Text);
 pub(super) const ACCESSES: Param = Param::option("ACCESSES", "count", Kind::Integer);
+pub(super) const TTL: Param = Param::option("TTL", "seconds", Kind::Integer);
 pub(super) const AGE: Param = Param::option("AGE", "days", Kind::Number);
 pub(super) const HALFLIFE: Param = Param::option("HALFLIFE", "days", Kind::Number);
 

@@ -7,7 +7,7 @@ use agemem_core::memory::{Condition, Content, Expiry, LeaseToken, Memory, TtlSou
 use agemem_core::ttl::{JitterSequence, MAX_SECS, MemoryType};
 
 use super::params::{
-    ACCESSES, AGE, HALFLIFE, IMPORTANCE, TYPE, VERSION, parse_attribute, round_to_secs,
+    ACCESSES, AGE, HALFLIFE, IMPORTANCE, TTL, TYPE, VERSION, parse_attribute, round_to_secs,
 };
 use super::{learned_ttl, pressure};
 use crate::host::{Access, Arg, Args, Command, Context, Error, Kind, Param, Result, Spec};
@@ -44,6 +44,7 @@ impl Command for Set {
                     EX,
                     Param::option("PX", "milliseconds", Kind::Integer),
                     Param::flag("KEEPTTL"),
+                    TTL,
                 ]),
             )
             .optional(),
@@ -98,11 +99,13 @@ struct SetRequest {
     write: Write,
     /// Whether the write follows a miss that had no `TYPE`.
     is_refill: bool,
+    /// The value of `TTL`, which replaces the result of the formula.
+    given_secs: Option<u64>,
 }
 
 impl SetRequest {
     fn parse(mut args: Args, mut write: Write, settings: &Settings) -> Result<Self> {
-        let (max_secs, mut is_refill) = (settings.policy.max_secs, false);
+        let (max_secs, mut is_refill, mut given_secs) = (settings.policy.max_secs, false, None);
         while let Some(option) = args.next_option()? {
             match option {
                 "EX" => {
@@ -112,6 +115,7 @@ impl SetRequest {
                     write.ttl_source = TtlSource::Exact(args.next_integer(1..=max_secs * 1000)?)
                 }
                 "KEEPTTL" => write.ttl_source = TtlSource::Keep,
+                "TTL" => given_secs = Some(args.next_integer(1..=MAX_SECS)?),
                 "JITTER" => write.jitter = Some(args.next_number(0.0..=1.0)?),
                 "NX" => write.condition = Condition::IfMissing,
                 "XX" => write.condition = Condition::IfPresent,
@@ -124,7 +128,7 @@ impl SetRequest {
                 _ => parse_attribute(option, &mut args, &mut write.attributes)?,
             }
         }
-        Ok(Self { write, is_refill })
+        Ok(Self { write, is_refill, given_secs })
     }
 
     fn apply(
@@ -163,10 +167,11 @@ impl SetRequest {
             TtlSource::Keep if key.get_live_memory(now).is_some() => Some(0),
             TtlSource::Computed | TtlSource::Keep => {
                 let bytes = value.map_or(0, |value| value.as_ref().len());
-                let learned_secs =
-                    learned_ttl::record_write(key.name(), now, &write.attributes, bytes, settings);
+                let override_secs = self.given_secs.or_else(|| {
+                    learned_ttl::record_write(key.name(), now, &write.attributes, bytes, settings)
+                });
                 pressure::admit_write(
-                    learned_secs.unwrap_or_else(|| policy.ttl_secs(&write.attributes)),
+                    override_secs.unwrap_or_else(|| policy.ttl_secs(&write.attributes)),
                     &write.attributes,
                     policy,
                 )
@@ -174,6 +179,10 @@ impl SetRequest {
         };
         if let Some(ttl_secs) = ttl_secs {
             let random_fraction = JITTER_SEQUENCE.with_borrow_mut(JitterSequence::next_fraction);
+            // A read would extend a computed TTL by the server's formula, not by the caller's.
+            let ttl_source =
+                self.given_secs.map_or(write.ttl_source, |_| TtlSource::Exact(ttl_secs * 1000));
+            let write = Write { ttl_source, ..write.clone() };
             let memory = write.build_memory(key.state(), now, policy, ttl_secs, random_fraction);
             let expires_at = memory.fresh_until();
             key.store_memory(memory, value);

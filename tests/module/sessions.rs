@@ -138,3 +138,30 @@ fn an_option_after_entries_is_an_error() {
     }
     assert_eq!(connection.query_text("DBSIZE"), "0");
 }
+
+#[test]
+fn reads_and_projections_match_a_cursor_without_epoch_and_chain() {
+    let redis = Redis::start();
+    let mut connection = redis.connect();
+    let format_cursor = |hash: &str, other_fields: &str| {
+        format!(
+            r#"{{"backend":"postgres","sessionId":"s","seq":1,"rawSha256":"{hash}"{other_fields}}}"#
+        )
+    };
+    let full = format_cursor("aa", r#","epoch":7,"chain":"cc""#);
+    connection.run(&format!("CTX.APPEND_CURSOR s {full} ENTRIES 1"));
+    for (cursor, is_match) in [
+        (format_cursor("aa", ""), true),
+        (format_cursor("bb", ""), false),
+        (format_cursor("aa", r#","epoch":0"#), false),
+    ] {
+        assert_eq!(connection.get::<bool>(&format!("CTX.PROJSET s p {cursor} text")), is_match);
+        for command in ["CTX.PROJGET s p", "CTX.TAILGET s 1"] {
+            let reply = connection.query_text(&format!("{command} CURSOR {cursor}"));
+            assert_eq!(reply != "nil", is_match, "{command} {cursor}");
+        }
+        let reply = connection.query_text(&format!("CTX.TAILGET s 1 SINCE {cursor}"));
+        assert_eq!(reply.contains("delta"), is_match, "{reply}");
+    }
+    assert_eq!(connection.query_text("CTX.CURSOR s"), full);
+}

@@ -1,7 +1,5 @@
 // The client.
 
-import { isMainThread } from "node:worker_threads";
-
 import { collectElements, convertReport, encodePath, listArguments, runCall } from "./calls.ts";
 import { checkOptionNames, checkType, encodeJson } from "./encoding.ts";
 import { runLoader } from "./loader.ts";
@@ -53,17 +51,13 @@ function createScope(options: options.ClientOptions, isShared: boolean): ClientS
   if (afterAppend !== undefined) {
     checkType("afterAppend", afterAppend, "function");
   }
-  // The native code cannot see a worker's copy of the environment.
-  if (!isMainThread && config === undefined && session === undefined) {
-    settings.databaseUrl ??= process.env["DATABASE_URL"];
-    settings.redisUrl ??= process.env["REDIS_URL"];
-  }
   const json = encodeJson({ ...settings, session, config: config && encodePath(config) });
   return {
     handle: bridge.createClient(json, isShared),
     tenant: undefined,
     owner: null,
     afterAppend,
+    followerSets: [new Set()],
   };
 }
 
@@ -73,7 +67,7 @@ export class Client implements AsyncDisposable {
   readonly #handle: Handle;
   readonly #ownsConnections: boolean;
 
-  /** It validates the options, and connects on first use. */
+  /** It connects on first use, which is also when a missing URL, variable or file is an error. */
   constructor(options: options.ClientOptions = {}) {
     this.#ownsConnections = !(options instanceof DerivedOptions);
     this.#scope = options instanceof DerivedOptions ? options.scope : createScope(options, false);
@@ -121,7 +115,8 @@ export class Client implements AsyncDisposable {
 
   #narrowScope(names: { tenant?: string; owner?: string; kind?: string }): Client {
     const handle = bridge.deriveHandle(this.#handle, listArguments(names));
-    return Client.#fromScope({ ...this.#scope, ...names, handle });
+    const followerSets = [new Set<AsyncGenerator>(), ...this.#scope.followerSets] as const;
+    return Client.#fromScope({ ...this.#scope, ...names, handle, followerSets });
   }
 
   /** A handle to a session, which its first write creates. */
@@ -140,11 +135,12 @@ export class Client implements AsyncDisposable {
   }
 
   /**
-   * Finishes pending cache writes. A client from the constructor then closes its connections, and
-   * drops its local cache and counters; a later call connects again. Any other
-   * shares its connections, and leaves them open.
+   * Ends the followers of this client and of those derived from it, and finishes pending cache
+   * writes. A client from the constructor then closes its connections, and drops its local cache
+   * and counters; a later call connects again. Any other leaves its shared connections open.
    */
   async close(): Promise<void> {
+    await Promise.all(Array.from(this.#scope.followerSets[0], (follower) => follower.return(null)));
     if (bridge.isClientOpen(this.#handle)) {
       await runCall(this.#handle, "close", {});
       if (this.#ownsConnections) {

@@ -53,6 +53,15 @@ export class Entry<Item = unknown> {
   }
 }
 
+/** Also true for an `Entry` of another installed copy of this package, of any release. */
+function isEntry(value: unknown): value is Entry {
+  return (
+    value instanceof Entry ||
+    ((value as object | null)?.constructor?.name === "Entry" &&
+      ["body", ...ENTRY_OPTION_NAMES].every((name) => Object.hasOwn(value as object, name)))
+  );
+}
+
 /** A string or a Uint8Array is JSON text, which is stored as it is. Anything else is serialized. */
 export type NewEntry<Item = unknown> = Item | string | Uint8Array | Entry<Item>;
 
@@ -191,8 +200,9 @@ export function encodeEntries(entries: Iterable<unknown>): { encodedEntries: Enc
   const encodedEntries: EncodedEntry[] = [];
   let totalLength = 0;
   for (const entry of entries) {
-    const body = encodeBody(entry instanceof Entry ? entry.body : entry);
-    if (entry instanceof Entry) {
+    const hasOptions = isEntry(entry);
+    const body = encodeBody(hasOptions ? entry.body : entry);
+    if (hasOptions) {
       const { id, tokens, pinned, binary } = entry;
       encodedEntries.push({ body, id, tokens, pinned, binary });
     } else {

@@ -19,7 +19,7 @@ type Variables = Record<string, string>;
 /** See `src/bridge.rs`. `values` alternates the names and the values of arguments. */
 interface Bridge {
   createClient(optionsJson: string, isShared: boolean): Handle;
-  createCacheClient(redisUrl: string): Handle;
+  createCacheClient(redisUrl: string, variables: Variables): Handle;
   deriveHandle(client: Handle, values: unknown[]): Handle;
   isClientOpen(handle: Handle): boolean;
   releaseHandle(handle: Handle): void;
@@ -116,6 +116,7 @@ export const bridge = new addon.Bridge({
   splitBuffer,
   copyTemplates,
   parseJson: JSON.parse,
+  readVariable: (name: string) => process.env[name] ?? null,
   decodeBodies: (bodies: (string | Buffer)[]) => bodies.map(decodeBody),
   storeTemplate: (id: number, body: string | Buffer) => storeTemplate(id, body, addon.MAX_DEPTH),
 });

@@ -5,8 +5,8 @@ import type { Cursor, MemoryType } from "./results.ts";
 /** Each option may be left out, or be undefined. */
 type Optional<Fields> = { [Name in keyof Fields]?: Fields[Name] | undefined };
 
-/** A cursor, or its JSON text. */
-export type CursorLike = Cursor | string;
+/** A cursor, its `backend`, `sessionId`, `seq` and `rawSha256` alone, or the JSON text of either. */
+export type CursorLike = Cursor | Omit<Cursor, "epoch" | "chain"> | string;
 
 /** `strict` reflects every acknowledged write. `cached` is what Redis holds. */
 export type Freshness = "strict" | "cached";

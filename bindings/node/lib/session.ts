@@ -3,6 +3,7 @@
 import { encodeCursor, listArguments, runCall } from "./calls.ts";
 import { checkOptionNames, checkType, encodeBody, encodeEntries } from "./encoding.ts";
 import type { NewEntry } from "./encoding.ts";
+import { followEntries, type FollowerSets } from "./following.ts";
 import { bridge, emitWarning, type Handle } from "./native.ts";
 import type * as options from "./options.ts";
 import { getPageSize } from "./paging.ts";
@@ -16,6 +17,7 @@ export interface ClientScope {
   readonly tenant: string | undefined;
   readonly owner: string | null;
   readonly afterAppend: options.AfterAppend | undefined;
+  readonly followerSets: FollowerSets;
 }
 
 export function describeError(error: unknown): string {
@@ -116,20 +118,13 @@ export class Session<Item = unknown> {
   /**
    * Yields each entry after the cursor `after` once and in order, as it is appended. Without
    * `after`, it starts at the cursor when the iteration does. It throws HistoryGoneError if the
-   * history is rewritten or erased. While it waits, it keeps the process alive: abort `signal`.
+   * history is rewritten or erased. While it waits, it keeps the process alive, until
+   * `return()`, an abort of `signal`, or the client's `close()` ends it.
    */
-  async *follow(
+  follow(
     options: options.CallOptions & { after?: options.CursorLike | undefined } = {},
   ): AsyncGenerator<StoredEntry<Item>, void> {
-    const follower = await runCall<Handle>(this.#handle, "follow", {}, options);
-    try {
-      while (true) {
-        const { signal } = options;
-        yield toStoredEntry(await runCall(follower, "receive_entry", {}, { signal }));
-      }
-    } finally {
-      bridge.releaseHandle(follower);
-    }
+    return followEntries(this.#handle, options, this.#client.followerSets);
   }
 
   /** Removes the newest entry, and returns its bytes for `decodeEntry`. */

@@ -16,6 +16,10 @@ const BUFFER_BYTES = 256;
 /** V8 stores a string with a character outside Latin-1 in two bytes for each. */
 const WIDE_CHARACTER = /[\u0100-\uffff]/;
 
+/** How the Python package stores nested bytes. No JSON encoder writes `$` as an escape. */
+const BYTES_PREFIX = String.raw`{"\u0024bytes":"`;
+const BYTES_OBJECT = /\{"\\u0024bytes":"([A-Za-z0-9+/]*={0,2})"\}/g;
+
 /** An array, or an object with nested containers. */
 class ContainerTemplate {
   readonly container: Container | unknown[];
@@ -27,7 +31,7 @@ class ContainerTemplate {
   }
 }
 
-/** A body that every read decodes: binary data, or JSON that is too deep to copy recursively. */
+/** A body that every read decodes: binary data, or JSON that holds bytes or is too deep to copy. */
 class BodyTemplate {
   readonly body: string | Buffer;
 
@@ -38,13 +42,22 @@ class BodyTemplate {
 
 const templates: Template[] = [];
 
+function parseWithBytes(text: string): unknown {
+  const marker = crypto.randomUUID();
+  return JSON.parse(text.replace(BYTES_OBJECT, `"${marker}$1"`), (_, value: unknown) =>
+    typeof value === "string" && value.startsWith(marker)
+      ? Buffer.from(value.slice(marker.length), "base64")
+      : value,
+  );
+}
+
 /** A string is JSON text, and a buffer is the data of a binary entry. */
 export function decodeBody(body: string | Buffer): unknown {
   if (typeof body !== "string") {
     return body;
   }
   try {
-    return JSON.parse(body);
+    return body.includes(BYTES_PREFIX) ? parseWithBytes(body) : JSON.parse(body);
   } catch {
     // The parser's message quotes the text.
     throw new InvalidError("a stored entry is not JSON");
@@ -61,7 +74,7 @@ function buildTemplate(value: unknown, levelCount: number, usage: { bytes: numbe
     usage.bytes += typeof value === "string" ? measureString(value) : 0;
     return value;
   }
-  if (levelCount === 0) {
+  if (levelCount === 0 || value instanceof Uint8Array) {
     usage.bytes = Infinity;
     return null;
   }
@@ -96,7 +109,7 @@ function copyTemplate(template: Template): unknown {
   }
   if (template instanceof BodyTemplate) {
     const { body } = template;
-    return typeof body === "string" ? JSON.parse(body) : Buffer.from(body);
+    return typeof body === "string" ? decodeBody(body) : Buffer.from(body);
   }
   return { ...template };
 }

@@ -37,9 +37,13 @@ export interface SetMemoryResult {
   /** False if the value is archival, holds a credential, or does not fit a full server. */
   success: boolean;
   key: string;
-  /** In seconds, with jitter; 0 without `success`. */
+  /** In seconds; 0 without `success`. */
   ttl: number;
   expiresAt: Date;
+}
+
+export interface GetMemoryParams extends CallOptions {
+  key: string;
 }
 
 export interface ExtendTTLParams extends CallOptions {
@@ -90,20 +94,21 @@ export const MIN_TTL_SECONDS: number = ttlBounds[0];
 /** The upper bound of {@link calculateTTL}, by the environment when the package was loaded. */
 export const MAX_TTL_SECONDS: number = ttlBounds[1];
 
-let cacheClient: { url: string; handle: Handle } | undefined;
+let cacheClient: { settings: string; handle: Handle } | undefined;
 
-/** One client for the current value of `REDIS_URL`. */
+/** One client for the current values of `REDIS_URL` and the policy variables. */
 function getCacheHandle(): Handle {
-  const url = process.env["REDIS_URL"];
+  const [url, variables] = [process.env["REDIS_URL"], readPolicyVariables()];
   if (url === undefined || url === "") {
     throw new InvalidError("the environment variable REDIS_URL is not set");
   }
-  if (cacheClient?.url !== url) {
-    const handle = bridge.createCacheClient(url);
+  const settings = JSON.stringify([url, variables]);
+  if (cacheClient?.settings !== settings) {
+    const handle = bridge.createCacheClient(url, variables);
     if (cacheClient !== undefined) {
       bridge.releaseHandle(cacheClient.handle);
     }
-    cacheClient = { url, handle };
+    cacheClient = { settings, handle };
   }
   return cacheClient.handle;
 }
@@ -113,12 +118,22 @@ export function calculateTTL(params: TTLParams): number {
   return bridge.calculateTtl(readPolicyVariables(), listArguments(renameParameters(params)));
 }
 
-/** Stores a value in Redis under the TTL that the server computes. */
+/** Stores a value in Redis, by this process's TTL variables if any is set, or else the server's. */
 export async function setMemoryWithTTL(params: SetMemoryParams): Promise<SetMemoryResult> {
   type Expiry = { ttl: number; expiresAt: Date } | null;
   const expiry = await runCall<Expiry>(getCacheHandle(), "set_value", {}, renameParameters(params));
   const { ttl, expiresAt } = expiry ?? { ttl: 0, expiresAt: new Date() };
   return { success: expiry !== null, key: params.key, ttl, expiresAt };
+}
+
+/** Reads a value of {@link setMemoryWithTTL}, or null. It counts as an access. */
+export async function getMemoryBytes(params: GetMemoryParams): Promise<Buffer | null> {
+  return await runCall(getCacheHandle(), "get_value", {}, params);
+}
+
+/** As {@link getMemoryBytes}, decoded as UTF-8. */
+export async function getMemory(params: GetMemoryParams): Promise<string | null> {
+  return (await getMemoryBytes(params))?.toString() ?? null;
 }
 
 /** Extends the TTL of a value as an access does. It never shortens it. */

@@ -72,20 +72,24 @@ impl Bridge {
         operation(&hooks).map_err(|failure| hooks.convert_failure(failure))
     }
 
-    fn create_source(&self, config: &Config) -> agemem_client::Result<Rc<ClientSource>> {
-        let source = Rc::new(ClientSource::new(config.clone()));
-        source.get_client()?;
+    fn create_source(&self, options: &ClientOptions) -> Rc<ClientSource> {
+        let source = Rc::new(ClientSource::new(options.clone()));
         let mut all_sources = self.all_sources.borrow_mut();
         all_sources.retain(|source| source.strong_count() > 0);
         all_sources.push(Rc::downgrade(&source));
-        Ok(source)
+        source
     }
 }
 
 #[napi]
 impl Bridge {
     #[napi(constructor, catch_unwind)]
-    pub fn new(hooks: Object) -> Result<Self> {
+    pub fn new(env: &Env, hooks: Object) -> Result<Self> {
+        let (env, reference) = (*env, hooks.create_ref::<false>()?);
+        binding::set_variable_reader(move |name| {
+            let hooks = Hooks { env: &env, object: reference.get_value(&env).ok()? };
+            hooks.get_hook("readVariable").ok()?.call(name).ok()?
+        });
         let events = EventSender::new(&hooks)?;
         Ok(Self {
             hooks: hooks.create_ref()?,
@@ -97,7 +101,8 @@ impl Bridge {
         })
     }
 
-    /// With `is_shared`, equal configurations get the same client.
+    /// With `is_shared`, equal configurations get the same client. An error that depends on the
+    /// environment, such as a missing URL or file, is deferred to the first call.
     #[napi(catch_unwind)]
     pub fn create_client(
         &self,
@@ -108,21 +113,37 @@ impl Bridge {
         self.run_with_hooks(env, |_| {
             // Starting the runtime also starts the capture of warnings about the options.
             get_runtime()?;
-            let config = ClientOptions::from_json(options_json.as_bytes())?.resolve_config()?;
-            let create_source = |config: &Config| self.create_source(config);
-            let source = match is_shared {
-                true => self.shared_sources.get_or_create(config, create_source),
-                false => create_source(&config),
-            }?;
+            let options = ClientOptions::from_json(options_json.as_bytes())?;
+            let open_source = |config: &Config| {
+                let source = self.create_source(&options);
+                source.open_client(config).map(|_| source)
+            };
+            let source = options.clone().resolve_config().and_then(|config| match is_shared {
+                true => self.shared_sources.get_or_create(config, open_source),
+                false => open_source(&config),
+            });
+            let source = source.or_else(|_| {
+                let explicit = ClientOptions { config: None, session: None, ..options.clone() };
+                explicit.resolve_config().map(|_| self.create_source(&options))
+            })?;
             Ok(Handle::from_scope(Scope { source, path: HandlePath::default() })?.into())
         })
     }
 
+    /// If any of `variables` is set, they replace the server's TTL settings.
     #[napi(catch_unwind)]
-    pub fn create_cache_client(&self, env: &Env, redis_url: String) -> Result<External<Handle>> {
+    pub fn create_cache_client(
+        &self,
+        env: &Env,
+        redis_url: String,
+        variables: HashMap<String, String>,
+    ) -> Result<External<Handle>> {
         self.run_with_hooks(env, |_| {
             let _runtime_context = get_runtime()?.enter();
-            let cache = CacheClient::new(&Config::new("").with_redis(redis_url))?;
+            let has_settings = variables.values().any(|value| !value.trim().is_empty());
+            let policy = has_settings.then(|| read_policy(variables)).transpose()?;
+            let cache =
+                CacheClient::new(&Config::new("").with_redis(redis_url))?.with_policy(policy);
             Ok(Handle::from_receiver(Receiver::Cache(cache)).into())
         })
     }

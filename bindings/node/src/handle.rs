@@ -1,23 +1,25 @@
 //! The native side of a client, a session or another receiver of calls.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::rc::Rc;
 
 use agemem_client::binding::{HandlePath, Receiver};
-use agemem_client::{Client, Config, Error, Result, Session};
+use agemem_client::{Client, ClientOptions, Config, Error, Result, Session};
 
 use crate::runtime::get_runtime;
 
 /// A configuration, and its client while that is open. Handles hold this in place of the client, so
 /// closing the connections does not wait for the garbage collector.
 pub(crate) struct ClientSource {
-    config: Config,
+    options: ClientOptions,
+    /// Empty until a client could be created: a build may lack the variables and files it needs.
+    config: OnceCell<Config>,
     client: RefCell<Option<Client>>,
 }
 
 impl ClientSource {
-    pub(crate) fn new(config: Config) -> Self {
-        Self { config, client: RefCell::default() }
+    pub(crate) fn new(options: ClientOptions) -> Self {
+        Self { options, config: OnceCell::new(), client: RefCell::default() }
     }
 
     /// Creates the client if it is not open.
@@ -25,8 +27,16 @@ impl ClientSource {
         if let Some(client) = self.get_open_client() {
             return Ok(client);
         }
+        let resolve_config = || self.options.clone().resolve_config();
+        self.open_client(&self.config.get().cloned().map_or_else(resolve_config, Ok)?)
+    }
+
+    pub(crate) fn open_client(&self, config: &Config) -> Result<Client> {
         let _runtime_context = get_runtime()?.enter();
-        Ok(self.client.borrow_mut().insert(Client::new(self.config.clone())?).clone())
+        let client = Client::new(config.clone())?;
+        self.config.get_or_init(|| config.clone());
+        self.client.replace(Some(client.clone()));
+        Ok(client)
     }
 
     pub(crate) fn get_open_client(&self) -> Option<Client> {
@@ -64,9 +74,11 @@ enum Target {
 pub struct Handle(Target);
 
 impl Handle {
-    /// Validates the names in `scope`.
+    /// Validates the names in `scope` if its client is open. Each call validates them too.
     pub(crate) fn from_scope(scope: Scope) -> Result<Self> {
-        scope.resolve_receiver()?;
+        if let Some(client) = scope.source.get_open_client() {
+            scope.path.resolve_receiver(client)?;
+        }
         Ok(Self(Target::Scope(scope)))
     }
 

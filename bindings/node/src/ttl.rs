@@ -1,4 +1,4 @@
-//! The TTL policy of `calculateTTL`, which has no server to read the settings from.
+//! The TTL policy that the environment gives the TTL functions.
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;

@@ -1,8 +1,11 @@
 //! Decoding entries. The local cache keeps each entry's decoded form, and every read gets its own
 //! dicts and lists around the shared strings, so a turn decodes only what is new.
 
+use std::sync::LazyLock;
+
 use agemem_client::{BINARY_MARKER, EntryBody, binding};
 use jiter::{PythonParse, StringCacheMode};
+use memchr::memmem::Finder;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString};
 
@@ -86,18 +89,20 @@ fn get_character_bytes(json: &[u8]) -> usize {
 /// `None` for what the parser does not accept: lone surrogates, and the very long integers and very
 /// deep values that release 0.1 stored.
 fn parse_json<'py>(py: Python<'py>, json: &[u8]) -> Option<Bound<'py, PyAny>> {
-    PythonParse { cache_mode: StringCacheMode::Keys, ..PythonParse::default() }
+    // `_BYTES_PREFIX` of `agemem._json`.
+    static BYTES_FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(br#"{"\u0024bytes":""#));
+    let value = PythonParse { cache_mode: StringCacheMode::Keys, ..PythonParse::default() }
         .python_parse(py, json)
-        .ok()
+        .ok()?;
+    if BYTES_FINDER.find(json).is_some() { decode_in_python(py, json).ok() } else { Some(value) }
+}
+
+fn decode_in_python<'py>(py: Python<'py>, json: &[u8]) -> PyValue<'py> {
+    py.import("agemem._json")?.call_method1("decode_without_limits", (PyBytes::new(py, json),))
 }
 
 pub(crate) fn decode_json<'py>(py: Python<'py>, json: &[u8]) -> PyValue<'py> {
-    match parse_json(py, json) {
-        Some(value) => Ok(value),
-        None => py
-            .import("agemem._json")?
-            .call_method1("decode_without_limits", (PyBytes::new(py, json),)),
-    }
+    parse_json(py, json).map_or_else(|| decode_in_python(py, json), Ok)
 }
 
 /// An entry's decoded JSON, or the data of a binary entry.

@@ -1,5 +1,5 @@
 //! Encoding Python values as entries. JSON's own types come out as compact `json.dumps` writes them
-//! without `ensure_ascii`, and all others as Pydantic serializes them.
+//! without `ensure_ascii`, nested bytes in base64, and all others as Pydantic serializes them.
 
 use std::io::Write;
 
@@ -81,6 +81,8 @@ fn write_value(output: &mut Vec<u8>, value: &Bound<PyAny>, depth: usize) -> PyRe
             ));
         }
         output.extend_from_slice(PyFloat::new(py, number).repr()?.to_str()?.as_bytes());
+    } else if value.is_instance_of::<PyBytes>() {
+        output.extend_from_slice(call_fallback("encode_bytes", value)?.extract()?);
     } else {
         write_value(output, &call_fallback("convert_object", value)?, depth)?;
     }

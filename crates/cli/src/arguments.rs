@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use agemem_client::{Client, ClientOptions, Config, Session};
+use agemem_client::{Client, ClientOptions, Config, Cursor, Session};
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use clap::Args;
@@ -105,6 +105,15 @@ impl SessionArguments {
         let session = client.session(&self.session)?;
         Ok(self.owner.iter().try_fold(session, |session, owner| session.with_owner(owner))?)
     }
+}
+
+/// [`Session::resolve_cursor`] for an optional argument.
+pub(crate) async fn resolve_cursor(
+    session: &Session,
+    cursor: Option<Cursor>,
+) -> Result<Option<Cursor>> {
+    let Some(cursor) = cursor else { return Ok(None) };
+    Ok(Some(session.resolve_cursor(cursor).await?))
 }
 
 /// A number with a unit. `m` is refused, because minutes in place of months would erase live data.

@@ -2,13 +2,13 @@
 
 use std::io::Write;
 
-use agemem_client::{Budget, Client, Cursor, Level, PageRange, StoredEntry};
+use agemem_client::{Budget, Client, Cursor, Level, PageRange, Session, StoredEntry};
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use crate::arguments::SessionArguments;
+use crate::arguments::{SessionArguments, resolve_cursor};
 use crate::output::{format_precise_timestamp, print_entries, print_json_line, to_raw_json};
 
 const DEFAULT_ENTRY_COUNT: usize = 50;
@@ -81,9 +81,10 @@ pub(crate) struct LevelArguments {
     cached: bool,
 }
 
-impl From<LevelArguments> for Level {
-    fn from(level: LevelArguments) -> Self {
-        level.at.map_or(if level.cached { Self::Cached } else { Self::Strict }, Self::At)
+impl LevelArguments {
+    async fn resolve_level(self, session: &Session) -> Result<Level> {
+        let default = if self.cached { Level::Cached } else { Level::Strict };
+        Ok(resolve_cursor(session, self.at).await?.map_or(default, Level::At))
     }
 }
 
@@ -91,14 +92,16 @@ impl Command {
     pub(crate) async fn execute(self, client: &Client, output: &mut dyn Write) -> Result<()> {
         match self {
             Self::Tail { source, entries, level } => {
-                let tail = source.open_session(client)?.tail(entries, level.into()).await?;
+                let session = source.open_session(client)?;
+                let tail = session.tail(entries, level.resolve_level(&session).await?).await?;
                 print_entries(tail.entries, output)?;
             }
             Self::Window { source, entries, tokens, level } => {
                 let default_entries = tokens.is_none().then_some(DEFAULT_ENTRY_COUNT as u64);
                 let budget =
                     Budget { max_tokens: tokens, max_entries: entries.or(default_entries) };
-                let window = source.open_session(client)?.window(budget, level.into()).await?;
+                let session = source.open_session(client)?;
+                let window = session.window(budget, level.resolve_level(&session).await?).await?;
                 if window.over_budget {
                     eprintln!("the window exceeds its budget, because no smaller window is valid");
                 }
@@ -106,13 +109,17 @@ impl Command {
             }
             Self::Page { source, entries, before, after, at } => {
                 let before = before.or(after.is_none().then_some(u64::MAX));
+                let session = source.open_session(client)?;
+                let at = resolve_cursor(&session, at).await?;
                 let range = PageRange { at, after: after.unwrap_or(0), before, limit: entries };
-                for entry in source.open_session(client)?.page(&range).await?.entries {
+                for entry in session.page(&range).await?.entries {
                     print_json_line(&EntryRecord::new(&entry)?, output)?;
                 }
             }
             Self::Follow { source, after, count, json } => {
-                let mut follower = source.open_session(client)?.follow(after.as_ref()).await?;
+                let session = source.open_session(client)?;
+                let after = resolve_cursor(&session, after).await?;
+                let mut follower = session.follow(after.as_ref()).await?;
                 for _ in 0..count.unwrap_or(u64::MAX) {
                     let entry = follower.receive_entry().await?;
                     match json {

@@ -19,6 +19,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::filter::LevelFilter;
 
 use arguments::ClientArguments;
+use output::escape_if_terminal;
 
 /// Working memory and conversation history for AI agents.
 #[derive(Parser)]
@@ -96,12 +97,12 @@ fn is_broken_pipe(error: &anyhow::Error) -> bool {
 async fn main() -> ExitCode {
     let logger = tracing_subscriber::fmt().with_max_level(LevelFilter::WARN);
     logger.with_writer(io::stderr).without_time().with_target(false).init();
-    let mut output = BufWriter::with_capacity(1 << 16, io::stdout().lock());
+    let mut output = BufWriter::with_capacity(1 << 16, escape_if_terminal(io::stdout().lock()));
     let result = run_command(Cli::parse(), &mut output).await;
     let flush_result = output.flush();
     match result.and_then(|()| Ok(flush_result?)) {
         Err(error) if !is_broken_pipe(&error) => {
-            eprintln!("agemem: {error:#}");
+            let _ = writeln!(escape_if_terminal(io::stderr()), "agemem: {error:#}");
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,

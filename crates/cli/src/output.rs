@@ -1,13 +1,12 @@
 //! Formatting: entries, JSON Lines, tables, bars and times.
 
 use std::borrow::Cow;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::sync::Once;
 use std::time::SystemTime;
 
 use agemem_client::{BINARY_MARKER, jsonl};
 use anyhow::Result;
-use base64::prelude::{BASE64_STANDARD, Engine};
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
@@ -16,15 +15,46 @@ use serde_json::value::RawValue;
 /// An entry as JSON text without a line feed.
 fn format_entry(body: &[u8]) -> Cow<'_, [u8]> {
     static BINARY_NOTICE: Once = Once::new();
-    match body {
-        [BINARY_MARKER, data @ ..] => {
-            BINARY_NOTICE.call_once(|| {
-                eprintln!(r#"binary entries are printed as {{"$binary":"<base64>"}}"#)
-            });
-            format!(r#"{{"$binary":"{}"}}"#, BASE64_STANDARD.encode(data)).into_bytes().into()
+    if body.first() == Some(&BINARY_MARKER) {
+        BINARY_NOTICE
+            .call_once(|| eprintln!(r#"binary entries are printed as {{"$binary":"<base64>"}}"#));
+    }
+    jsonl::format_entry(body)
+}
+
+/// Writes each control character but line feed and tab as its JSON escape, so that a terminal does
+/// not execute stored text.
+struct TerminalWriter<W> {
+    terminal: W,
+    /// Whether the last byte was 0xC2, which starts each of U+0080 to U+009F. It is not written yet.
+    has_lead_byte: bool,
+}
+
+impl<W: Write> Write for TerminalWriter<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let mut escaped = Vec::with_capacity(bytes.len());
+        for &byte in bytes {
+            match (std::mem::replace(&mut self.has_lead_byte, byte == 0xc2), byte) {
+                (_, 0xc2) => {}
+                (_, b'\n' | b'\t') => escaped.push(byte),
+                (true, 0x80..0xa0) | (_, ..0x20 | 0x7f) => write!(escaped, "\\u{byte:04x}")?,
+                (true, _) => escaped.extend([0xc2, byte]),
+                (false, _) => escaped.push(byte),
+            }
         }
-        _ if body.contains(&b'\n') => jsonl::flatten_entry(body).collect(),
-        _ => body.into(),
+        self.terminal.write_all(&escaped).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.terminal.flush()
+    }
+}
+
+/// A pipe or a file gets the exact bytes.
+pub(crate) fn escape_if_terminal(stream: impl Write + IsTerminal + 'static) -> Box<dyn Write> {
+    match stream.is_terminal() {
+        true => Box::new(TerminalWriter { terminal: stream, has_lead_byte: false }),
+        false => Box::new(stream),
     }
 }
 

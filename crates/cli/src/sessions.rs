@@ -12,7 +12,7 @@ use clap::{ArgGroup, Args, Subcommand};
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use crate::arguments::{SessionArguments, parse_duration};
+use crate::arguments::{SessionArguments, parse_duration, resolve_cursor};
 use crate::output::{
     escape_field, format_precise_timestamp, format_timestamp, print_json_line, to_raw_json,
 };
@@ -118,15 +118,20 @@ impl Command {
         match self {
             Self::Append { target, expect, pinned, row } => {
                 let session = target.open_session(client)?;
-                let options = AppendOptions { expected: expect, row: row.map(Into::into) };
+                let expected = resolve_cursor(&session, expect).await?;
+                let options = AppendOptions { expected, row: row.map(Into::into) };
                 writeln!(output, "{}", session.append_with(read_entries(pinned)?, options).await?)?;
             }
             Self::Fork { source, new_id, at } => {
-                let fork = source.open_session(client)?.fork(&new_id, at.as_ref()).await?;
+                let session = source.open_session(client)?;
+                let at = resolve_cursor(&session, at).await?;
+                let fork = session.fork(&new_id, at.as_ref()).await?;
                 writeln!(output, "{}", fork.cursor().await?)?;
             }
             Self::Truncate { target, at } => {
-                writeln!(output, "{}", target.open_session(client)?.truncate(&at).await?)?;
+                let session = target.open_session(client)?;
+                let at = session.resolve_cursor(at).await?;
+                writeln!(output, "{}", session.truncate(&at).await?)?;
             }
             Self::SetOwner { id, new_owner, memory: true } => {
                 client.set_memory_owner(&id, &new_owner).await?;
@@ -164,7 +169,7 @@ impl Command {
 fn read_entries(is_pinned: bool) -> Result<Vec<NewEntry>> {
     let (mut entries, mut byte_count) = (Vec::new(), 0);
     for line in jsonl::read_lines(io::stdin().lock()) {
-        let entry = entries.push_mut(NewEntry::new(line?.body));
+        let entry = entries.push_mut(line?.into_entry());
         entry.pinned = is_pinned;
         byte_count += entry.get_data_length();
         NewEntry::check_call_size(entries.len(), byte_count)?;

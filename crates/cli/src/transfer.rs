@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use agemem_client::{ArchiveCounts, Client, PageRange, Session};
+use agemem_client::{ArchiveCounts, Client, PageRange, Session, jsonl};
 use anyhow::{Context, Result};
 use clap::{ArgGroup, Subcommand};
 use tempfile::NamedTempFile;
@@ -14,11 +14,11 @@ use crate::output::{create_progress_bar, print_entries};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Add the lines of a JSON Lines file that the session lacks, and print the cursor
+    /// Add the entries of a file that the session lacks, and print the cursor
     Import {
         #[command(flatten)]
         target: SessionArguments,
-        /// One JSON value a line
+        /// One JSON value a line, or one JSON array of objects
         file: PathBuf,
     },
     /// Print a whole history, one entry a line, or an archive of an owner's data
@@ -91,6 +91,9 @@ async fn export_transcript(session: &Session, output: &mut dyn Write) -> Result<
     loop {
         let page = session.page(&range).await?;
         let Some(last) = page.entries.last() else { break };
+        if page.cursor.seq() == 1 && jsonl::is_array_of_objects(&last.body) {
+            output.write_all(b" ")?;
+        }
         print_entries(page.entries.iter().map(|entry| &entry.body), output)?;
         (range.after, range.at) = (last.seq, Some(page.cursor));
     }

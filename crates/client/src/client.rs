@@ -28,7 +28,8 @@ impl Client {
     /// Validates the settings, and connects on first use. It requires a Tokio runtime.
     pub fn new(config: Config) -> Result<Self> {
         config.validate_fields()?;
-        match (&config.redis_url, config.is_cache_disabled_by_file) {
+        let shared = Arc::new(Shared::new(config)?);
+        match (&shared.config.redis_url, shared.config.is_cache_disabled_by_file) {
             (Some(_), _) => {}
             (None, true) => {
                 tracing::warn!("continuing without cache. {}", crate::options::ENABLE_CACHE_IN_FILE)
@@ -37,7 +38,6 @@ impl Client {
                 "redis ctx cache requires session.storage.redisUrl; continuing without cache"
             ),
         }
-        let shared = Arc::new(Shared::new(config)?);
         maintenance::spawn_task(&shared);
         Ok(Self { shared, scope: Scope::default() })
     }

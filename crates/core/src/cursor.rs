@@ -144,7 +144,25 @@ impl Cursor {
 
     /// Whether its `sessionId` is `id`.
     pub fn belongs_to(&self, id: &str) -> bool {
-        serde_json::from_str::<Fields>(&self.json).is_ok_and(|fields| fields.session_id == id)
+        self.parse_fields().is_some_and(|fields| fields.session_id == id)
+    }
+
+    /// Whether it has neither `epoch` nor `chain`.
+    pub fn is_partial(&self) -> bool {
+        !self.chained && self.parse_fields().is_some_and(|fields| fields.epoch.is_none())
+    }
+
+    /// Whether it is partial, and agrees with `full` in backend, sessionId, seq and rawSha256.
+    pub fn abbreviates(&self, full: &Self) -> bool {
+        self.is_partial()
+            && self.same_session(full)
+            && self.seq() == full.seq()
+            && (self.parse_fields().zip(full.parse_fields()))
+                .is_some_and(|(fields, full_fields)| fields.raw_sha256 == full_fields.raw_sha256)
+    }
+
+    fn parse_fields(&self) -> Option<Fields<'_>> {
+        serde_json::from_str(&self.json).ok()
     }
 
     /// Whether both name the same session of the same backend.

@@ -5,6 +5,7 @@ mod batch;
 mod cancel;
 mod connection;
 mod connector;
+pub mod environment;
 mod error;
 mod poller;
 mod pool;

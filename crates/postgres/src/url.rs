@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use percent_encoding::percent_decode_str;
 
+use crate::environment::read_variable;
 use crate::error::{Error, Result};
 
 /// libpq's parameters, each with its environment variable.
@@ -135,11 +136,11 @@ impl Parameters {
 
         parameters.add_service()?;
         for (name, variable) in PARAMETERS.iter().filter(|(_, variable)| !variable.is_empty()) {
-            if let Ok(value) = std::env::var(variable) {
+            if let Some(value) = read_variable(variable) {
                 parameters.0.entry((*name).into()).or_insert(value);
             }
         }
-        if std::env::var("PGREQUIRESSL").is_ok_and(|value| value.starts_with('1')) {
+        if read_variable("PGREQUIRESSL").is_some_and(|value| value.starts_with('1')) {
             parameters.0.entry("sslmode".into()).or_insert("require".into());
         }
         Ok(parameters)
@@ -168,12 +169,11 @@ impl Parameters {
 
     /// Adds the parameters of the `service` that the URL does not set.
     fn add_service(&mut self) -> Result<()> {
-        let service =
-            self.get_text("service").map(str::to_owned).or(std::env::var("PGSERVICE").ok());
+        let service = self.get_text("service").map(str::to_owned).or(read_variable("PGSERVICE"));
         let Some(service) = service.filter(|service| !service.is_empty()) else { return Ok(()) };
-        let user_file = std::env::var_os("PGSERVICEFILE").map(PathBuf::from);
+        let user_file = read_variable("PGSERVICEFILE").map(PathBuf::from);
         let system_directory =
-            std::env::var_os("PGSYSCONFDIR").unwrap_or("/etc/postgresql-common".into());
+            read_variable("PGSYSCONFDIR").unwrap_or("/etc/postgresql-common".into());
         let paths = [
             user_file.or(get_home_path(".pg_service.conf")),
             Some(PathBuf::from(system_directory).join("pg_service.conf")),

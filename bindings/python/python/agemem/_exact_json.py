@@ -9,6 +9,7 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import io
 import logging
 import math
 import pathlib
@@ -53,11 +54,12 @@ _SCALARS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "uuid": (uuid.UUID, str, uuid.UUID),
     "path": (pathlib.PurePath, str, pathlib.Path),
 }
+_STREAMS: dict[str, Any] = {"BytesIO": io.BytesIO, "StringIO": io.StringIO}
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
 def encode_value(value: Any) -> Any:
-    """Raises TypeError for a value that would not decode to an equal one."""
+    """An array becomes a list. Any other value that has no exact form becomes a placeholder."""
     if isinstance(value, enum.Enum):
         return _encode_instance("enum", value, value.value)
     if value is None or isinstance(value, int):
@@ -84,7 +86,19 @@ def encode_value(value: Any) -> Any:
         # NaN is the one value that differs from itself.
         if isinstance(value, scalar_type) and (decode(encode(value)) == value or value != value):
             return {_TAG_KEY: tag, "value": encode(value)}
-    raise TypeError(f"a value of type {type(value).__qualname__} cannot be stored and read back")
+    for tag, stream_type in _STREAMS.items():
+        if isinstance(value, stream_type) and not value.closed:
+            return {_TAG_KEY: tag, "value": encode_value([value.getvalue(), value.tell()])}
+    if hasattr(type(value), "tolist"):
+        return encode_value(value.tolist())
+    return create_placeholder(value)
+
+
+def create_placeholder(value: object) -> str:
+    """Names only the type, because a `repr` may hold a secret."""
+    placeholder = f"<{type(value).__qualname__}>"
+    _logger.warning("stored the placeholder %s for a value that cannot be serialized", placeholder)
+    return placeholder
 
 
 def _is_plain_key(key: object) -> bool:
@@ -106,6 +120,10 @@ def decode_value(encoded: Any) -> Any:
     value = decode_value(encoded["value"])
     if tag in _SCALARS:
         return _SCALARS[tag][2](value)
+    if tag in _STREAMS:
+        stream = _STREAMS[tag](value[0])
+        stream.seek(value[1])
+        return stream
     if "class" in encoded:
         return create_instance(tag, encoded["class"], value, default=value)
     try:
@@ -178,8 +196,3 @@ def construct_model(cls: type[BaseModel], fields: dict[str, Any]) -> Any:
             model, "__pydantic_private__", (model.__pydantic_private__ or {}) | private
         )
     return model
-
-
-def is_equal(decoded: object, original: object) -> bool:
-    """Equality, or else equal encodings, by which NaN equals NaN."""
-    return decoded == original or bool(encode_value(decoded) == encode_value(original))

@@ -26,10 +26,10 @@ from . import (
 from ._exact_json import (
     construct_model,
     create_instance,
+    create_placeholder,
     decode_value,
     encode_value,
     get_model_fields,
-    is_equal,
     register_class,
 )
 
@@ -50,8 +50,9 @@ _logger = logging.getLogger("agemem")
 class AgememChatMessageHistory(BaseChatMessageHistory):
     """With `max_entries` or `max_tokens`, `messages` is a context window rather than all.
 
-    A message is read back equal to the one that was added, or else adding it raises TypeError or
-    InvalidError. `count_tokens` gives each added message's token count, in place of the estimate.
+    A message is read back equal to the one that was added, but for a value that cannot be
+    serialized, which becomes a placeholder such as "<Figure>" with a warning. `count_tokens` gives
+    each added message's token count, in place of the estimate.
     The attribute `session` is the `Session` that stores the messages.
     """
 
@@ -119,23 +120,33 @@ class AgememChatMessageHistory(BaseChatMessageHistory):
 
 
 def _encode_message(message: BaseMessage) -> bytes:
-    """The JSON of `message_to_dict`. If that loses anything, `class` marks the exact encoding."""
+    """`RunnableWithMessageHistory` only logs an error, so an artifact must not cause one."""
     if not isinstance(message, BaseMessage):
         raise TypeError(f"messages must hold BaseMessage objects, not {type(message).__name__}")
+    try:
+        return _encode_fields(message)
+    except InvalidError:
+        if not isinstance(message, lc.ToolMessage) or message.artifact is None:
+            raise
+        placeholder = create_placeholder(message.artifact)
+        return _encode_fields(message.model_copy(update={"artifact": placeholder}))
+
+
+def _encode_fields(message: BaseMessage) -> bytes:
+    """The JSON of `message_to_dict`. If that loses anything, `class` marks the exact encoding."""
     base_types = (name for name, cls in _MESSAGE_CLASSES.items() if isinstance(message, cls))
     fields = get_model_fields(message)
     try:
         item = {"type": next(base_types, message.type), "data": encode_value(fields)}
     except RecursionError:
         raise InvalidError("a message is nested too deeply, or contains itself") from None
-    if type(message) is _MESSAGE_CLASSES.get(item["type"]) and item["data"] == fields:
-        body = encode_json(item)
-        if _decode_message(decode_entry(body)) == message:
+    body = encode_json(item)
+    # Comparing an array or a data frame raises.
+    with contextlib.suppress(ValueError, TypeError, RuntimeError):
+        is_plain = type(message) is _MESSAGE_CLASSES.get(item["type"]) and item["data"] == fields
+        if is_plain and _decode_message(decode_entry(body)) == message:
             return body
-    body = encode_json(item | {"class": register_class(type(message))})
-    if not is_equal(_decode_message(decode_entry(body)), message):
-        raise TypeError(f"this {type(message).__name__} would not be read back equal")
-    return body
+    return encode_json(item | {"class": register_class(type(message))})
 
 
 def _decode_message(item: Any) -> BaseMessage | None:

@@ -1,5 +1,6 @@
 //! Transcripts, configurations and traces, as editors and programs save them.
 
+use agemem_client::{Client, Config, Level, NewEntry};
 use agemem_testkit::data::TextGenerator;
 use agemem_testkit::wait_until;
 
@@ -29,14 +30,57 @@ fn import_and_append_ignore_line_endings_and_blank_lines() {
 }
 
 #[test]
+fn import_and_append_read_elements_of_json_array() {
+    let cli = Cli::new();
+    let expected = "{\"text\":\"a ], \\\" \\\\\"}\n{\"n\":[1.50,null]}\n";
+    let arrays = [
+        "[{\"text\": \"a ], \\\" \\\\\"}, {\"n\": [1.50, null]}]\n",
+        "[{\"text\": \"a ], \\\" \\\\\"},\n {\"n\": [1.50, null]}]\n",
+        "[\n  {\n    \"text\": \"a ], \\\" \\\\\"\n  },\n  {\"n\": [\n1.50,\nnull\n]}\n]\n",
+    ];
+    for (index, variant) in arrays.into_iter().flat_map(list_variants).enumerate() {
+        cli.write_file("file", &variant);
+        cli.run_command(&format!("import {index} file"));
+        assert_eq!(cli.run_command(&format!("export {index}")), expected, "{variant}");
+    }
+    cli.run_with_input("append appended", arrays[0]);
+    assert_eq!(cli.run_command("export appended"), expected);
+    cli.write_file("file", "[]");
+    assert_eq!(cli.read_json("import empty file")["seq"], 0);
+}
+
+#[tokio::test]
+async fn import_restores_every_exported_entry() {
+    let cli = Cli::new();
+    let client = Client::connect(Config::new(&cli.database_url)).await.unwrap();
+    let binary = [&b"\xff\n\0"[..], b"", b"{}"].map(NewEntry::from_binary);
+    let json = [r#"{"$binary":"AA=="}"#, r#" {"$binary":"AA=="}"#, r#"{"$binary":"?"}"#];
+    let histories = [
+        [binary, json.map(NewEntry::new)].concat(),
+        vec![NewEntry::new(r#"[{"a":1}]"#); 2],
+        vec![NewEntry::new(r#"[{"a":1}]"#)],
+        vec![NewEntry::new(r#" [{"a":1}]"#)],
+        vec![NewEntry::new("[]")],
+    ];
+    for (index, entries) in histories.into_iter().enumerate() {
+        let [source, copy] = ["source", "copy"].map(|name| format!("{name}{index}"));
+        client.session(&source).unwrap().append(entries.clone()).await.unwrap();
+        cli.write_file("file", cli.run_command(&format!("export {source}")));
+        for id in [&source, &copy, &copy] {
+            cli.run_command(&format!("import {id} file"));
+            let tail = client.session(id).unwrap().tail(50, Level::Strict).await.unwrap();
+            let bodies = tail.entries.iter().map(|body| &body[..]);
+            assert!(bodies.eq(entries.iter().map(NewEntry::get_body)), "{id}");
+        }
+    }
+}
+
+#[test]
 fn import_names_format_that_is_not_json_lines() {
     let cli = Cli::new();
     let encode_utf16 = |text: &str| text.encode_utf16().flat_map(u16::to_le_bytes).collect();
     let gzip = b"\x1f\x8b\x08\0\0\0\0\0\0\x033\xe4\x02\0S\xfcQg\x02\0\0\0";
     let cases: [(Vec<u8>, _); _] = [
-        (r#"[{"role": "user", "content": "a"}, {"role": "user"}]"#.into(), "one JSON array"),
-        ("[\n  {\n    \"role\": \"user\"\n  }\n]\n".into(), "one JSON array"),
-        ("[{\"role\": \"user\"},\n {\"role\": \"user\"}]\n".into(), "one JSON array"),
         (gzip.into(), "compressed with gzip"),
         (encode_utf16("\u{feff}{}\n"), "UTF-16"),
         (encode_utf16("{}\n"), "UTF-16"),

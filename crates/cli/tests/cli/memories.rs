@@ -1,6 +1,10 @@
 //! The commands on memories.
 
+use std::fs::File;
+use std::io::Read;
+
 use agemem_testkit::{Redis, wait_until};
+use rustix::pty::{self, OpenptFlags};
 use serde_json::json;
 
 use crate::Cli;
@@ -47,4 +51,30 @@ fn ttl_uses_server_settings() {
     let cli = Cli::with_redis(Redis::start_with("agemem.base-ttl 1000"));
     assert_eq!(cli.run_command("ttl --importance 1 --type semantic"), "5000\n");
     cli.assert_fails("ttl --importance 7", "from 0 to 1");
+}
+
+/// What a command prints on a pseudoterminal.
+fn run_on_terminal(cli: &Cli, line: &str) -> String {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let controller = pty::openpt(flags).unwrap();
+    pty::unlockpt(&controller).unwrap();
+    let terminal = pty::ioctl_tiocgptpeer(&controller, flags).unwrap();
+    assert!(cli.build_command(line).stdout(terminal).output().unwrap().status.success());
+    let mut output = Vec::new();
+    // The read ends with EIO, because the terminal is closed.
+    let _ = File::from(controller).read_to_end(&mut output);
+    String::from_utf8(output).unwrap().replace("\r\n", "\n")
+}
+
+#[test]
+fn control_characters_are_escaped_only_on_terminal() {
+    let (cli, text) = (Cli::new(), "\x1b[2J\u{9b}\x7f\r£À\t\n");
+    cli.run_with_input("remember --id m --owner ada", text);
+    cli.run_with_input("append s", "\"\u{9b}2J\"");
+    assert_eq!(cli.run_command("recall m"), format!("{text}\n"));
+    assert_eq!(run_on_terminal(&cli, "recall m"), "\\u001b[2J\\u009b\\u007f\\u000d£À\t\n\n");
+    for line in ["memories", "tail s", "page s", "export --owner ada"] {
+        let output = run_on_terminal(&cli, line);
+        assert!(output.contains(r"\u009b") && !output.contains('\u{9b}'), "{line}: {output}");
+    }
 }

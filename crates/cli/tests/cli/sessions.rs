@@ -175,3 +175,19 @@ fn statement_timeout_ends_lock_wait() {
     cli.assert_fails("tail s --pool-size 0", "pool_size=0");
     assert_eq!(cli.run_command("tail s --local-cache-bytes 0"), "1\n");
 }
+
+#[test]
+fn cursor_options_accept_cursor_without_epoch_and_chain() {
+    let cli = Cli::new();
+    let mut cursor: serde_json::Value = cli.run_with_input("append s", "1").parse().unwrap();
+    cursor.as_object_mut().unwrap().retain(|name, _| name != "epoch" && name != "chain");
+    cli.run_with_input(&format!("append s --expect {cursor}"), "2");
+    cli.assert_fails_with_input(&format!("append s --expect {cursor}"), "3", "cursor");
+    for command in ["tail", "window"] {
+        assert_eq!(cli.run_command(&format!("{command} s --at {cursor}")), "1\n");
+    }
+    assert_eq!(cli.run_command(&format!("follow s --count 1 --after {cursor}")), "2\n");
+    for command in ["page s", "fork s copy", "truncate s"] {
+        assert_eq!(cli.read_json(&format!("{command} --at {cursor}"))["seq"], 1);
+    }
+}

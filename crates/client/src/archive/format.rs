@@ -251,7 +251,7 @@ fn read_items(path: &Path, mut send_item: impl FnMut(Item) -> bool) -> Result<()
     );
     let (mut owner, mut counts, mut remaining_entries) = (None, ArchiveCounts::default(), 0);
     while let Some(line) = lines.next() {
-        let (line, _) = line?;
+        let line = line?;
         let to_line_error = |cause: &dyn std::fmt::Display| {
             Error::Invalid(format!("line {} of the archive is not valid: {cause}", line.number))
         };

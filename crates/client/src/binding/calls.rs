@@ -161,6 +161,7 @@ define_calls! {
     cache: CacheClient {
         health() => cache.health().await?;
         set_value(key: String, value: Bytes, attributes: MemoryAttributes) => cache.set_value(&key, &value, &attributes).await?;
+        get_value(key: String) => cache.get_value(&key).await?;
         extend_ttl(key: String, update: TtlUpdate) => cache.extend_ttl(&key, &update).await?;
     }
 }

@@ -7,7 +7,39 @@ use futures_util::FutureExt;
 use super::arguments::{ArgumentError, Arguments};
 use super::calls::{self, CallFuture};
 use super::value::{EntryList, Receiver, Value};
-use crate::{Error, Session};
+use crate::{Cursor, Error, Session};
+
+/// The parameters of session calls that may be cursors.
+const CURSOR_PARAMETERS: [&str; 6] = ["after", "at", "cursor", "expected", "level", "upto"];
+
+fn parse_partial_cursor((name, value): &(String, Value)) -> Option<Cursor> {
+    let Value::Text(text) = value else { return None };
+    // The text is searched first, so that a full cursor is not parsed twice.
+    let is_candidate = CURSOR_PARAMETERS.contains(&&**name)
+        && text.starts_with('{')
+        && !text.contains(r#""chain":"#);
+    is_candidate.then(|| text.parse().ok())?.filter(Cursor::is_partial)
+}
+
+/// Resolves the partial cursors among `arguments`, and then runs the call.
+async fn run_with_full_cursors(
+    session: Session,
+    name: String,
+    mut arguments: Arguments,
+) -> crate::Result<Value> {
+    for argument in &mut arguments.0 {
+        if let Some(cursor) = parse_partial_cursor(argument) {
+            argument.1 = Value::Text(session.resolve_cursor(cursor).await?.to_string());
+        }
+    }
+    match calls::session::prepare_call(session, &name, arguments) {
+        Ok(call) => call.await,
+        Err(ArgumentError::Invalid(error)) => Err(error),
+        Err(ArgumentError::WrongType(message) | ArgumentError::OutOfRange(message)) => {
+            Err(Error::Invalid(message))
+        }
+    }
+}
 
 /// What a call of `items` will probably return. A binding can convert it while it waits for Postgres.
 pub struct ItemPrediction {
@@ -57,6 +89,11 @@ impl Receiver {
     ) -> Result<CallFuture, ArgumentError> {
         let call = match self {
             Self::Client(client) => calls::client::prepare_call(client, name, arguments),
+            Self::Session(session)
+                if arguments.0.iter().find_map(parse_partial_cursor).is_some() =>
+            {
+                Ok(run_with_full_cursors(session, name.into(), arguments).boxed())
+            }
             Self::Session(session) => calls::session::prepare_call(session, name, arguments),
             Self::Cache(cache) => calls::cache::prepare_call(cache, name, arguments),
             Self::Follower(follower) => calls::follower::prepare_call(follower, name, arguments),

@@ -10,6 +10,7 @@ mod results;
 mod value;
 
 pub use agemem_postgres::SocketPoller;
+pub use agemem_postgres::environment::set_variable_reader;
 pub use arguments::{ArgumentError, Arguments};
 pub use calls::CallFuture;
 pub use dispatch::{ItemPrediction, list_calls};

@@ -328,30 +328,39 @@ impl Cache {
         self.format_key(Keyspace::Memory, key)
     }
 
-    /// Stores a value under a computed TTL. `None` if the server declines it.
+    /// Stores a value under `ttl_seconds`, or else a computed TTL. `None` if the server declines it.
     pub(crate) async fn set_value(
         &self,
         key: &str,
         value: &[u8],
         attributes: &MemoryAttributes,
+        ttl_seconds: Option<u64>,
     ) -> CacheResult<Option<CacheExpiry>> {
         let mut command = cmd("AGEMEM.SET");
-        add_attributes(command.arg(key).arg(value), attributes);
+        add_attributes(command.arg(key).arg(value), attributes)
+            .arg(ttl_seconds.map(|seconds| ("TTL", seconds)));
         self.send_command(Route::Primary, &command, &mut self.create_budget())
             .await
             .map(decode_expiry)
     }
 
-    /// `None` if the key holds no value.
+    pub(crate) async fn read_value(&self, key: &str) -> CacheResult<Option<Vec<u8>>> {
+        self.send_command(Route::Primary, cmd("AGEMEM.GET").arg(key), &mut self.create_budget())
+            .await
+    }
+
+    /// `max_seconds` replaces the server's formula as the upper bound. `None` if the key holds no value.
     pub(crate) async fn extend_ttl(
         &self,
         key: &str,
         update: &TtlUpdate,
+        max_seconds: Option<u64>,
     ) -> CacheResult<Option<TtlExtension>> {
         let mut command = cmd("AGEMEM.EXTEND");
         command.arg(key).arg(update.accesses.map(|accesses| ("ACCESSES", accesses)));
         command.arg(update.importance.map(|importance| ("IMPORTANCE", importance.get())));
         command.arg(update.kind.map(|kind| ("TYPE", kind.name())));
+        command.arg(max_seconds.map(|seconds| ("TTL", seconds)));
         let reply: Option<(u64, u64)> =
             self.send_command(Route::Primary, &command, &mut self.create_budget()).await?;
         Ok(reply.map(|(ttl_seconds, remaining_seconds)| TtlExtension {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use agemem_core::ttl::Policy;
+use bytes::Bytes;
 
 use crate::cache::{Cache, CacheError, CacheExpiry, TtlExtension, TtlUpdate};
 use crate::model::{check_age, check_half_life};
@@ -47,29 +48,49 @@ impl Client {
         {
             return Ok(None);
         }
-        Ok(self.shared.cache.extend_ttl(&key, update).await.ok().flatten())
+        Ok(self.shared.cache.extend_ttl(&key, update, None).await.ok().flatten())
     }
 }
 
 /// A client of the module alone, for values that are not durable. It needs no Postgres, and its keys
 /// have no prefix.
 #[derive(Clone)]
-pub struct CacheClient(Arc<Cache>);
+pub struct CacheClient {
+    cache: Arc<Cache>,
+    policy: Option<Policy>,
+}
 
 impl CacheClient {
     /// Connects in the background. It requires a Tokio runtime.
     pub fn new(config: &Config) -> Result<Self> {
-        Ok(Self(Arc::new(Cache::new(config)?)))
+        Ok(Self { cache: Arc::new(Cache::new(config)?), policy: None })
+    }
+
+    /// Makes `set_value` and `extend_ttl` compute TTLs by `policy`, if there is one, in place of the
+    /// server's settings. The server's `max-ttl` still applies.
+    pub fn with_policy(self, policy: Option<Policy>) -> Self {
+        Self { policy, ..self }
+    }
+
+    /// `None` without a policy, and for an archival value, which the server declines.
+    fn apply_policy(&self, attributes: &MemoryAttributes) -> Option<u64> {
+        self.policy.map(|policy| policy.ttl_secs(attributes)).filter(|seconds| *seconds > 0)
+    }
+
+    /// Reads a value, which counts as an access.
+    pub async fn get_value(&self, key: &str) -> Result<Option<Bytes>> {
+        self.cache.wait_for_first_attempt().await;
+        Ok(self.cache.read_value(key).await.map_err(convert_cache_error)?.map(Bytes::from))
     }
 
     /// The module's health report.
     pub async fn health(&self) -> Result<Health> {
-        Ok(self.0.read_health().await?)
+        Ok(self.cache.read_health().await?)
     }
 
     /// The TTL in seconds of a memory with these attributes, without jitter.
     pub async fn calculate_ttl(&self, attributes: &MemoryAttributes) -> Result<u64> {
-        calculate_ttl(&self.0, attributes).await
+        calculate_ttl(&self.cache, attributes).await
     }
 
     /// Stores a value under a computed TTL. `None` if the module declines it: it is archival, holds
@@ -81,13 +102,23 @@ impl CacheClient {
         attributes: &MemoryAttributes,
     ) -> Result<Option<CacheExpiry>> {
         check_attributes(attributes)?;
-        self.0.wait_for_first_attempt().await;
-        self.0.set_value(key, value, attributes).await.map_err(convert_cache_error)
+        self.cache.wait_for_first_attempt().await;
+        self.cache
+            .set_value(key, value, attributes, self.apply_policy(attributes))
+            .await
+            .map_err(convert_cache_error)
     }
 
     /// Extends the TTL of a value as an access does. `None` if there is no value.
     pub async fn extend_ttl(&self, key: &str, update: &TtlUpdate) -> Result<Option<TtlExtension>> {
-        self.0.wait_for_first_attempt().await;
-        self.0.extend_ttl(key, update).await.map_err(convert_cache_error)
+        self.cache.wait_for_first_attempt().await;
+        let defaults = MemoryAttributes::default();
+        let max_seconds = self.apply_policy(&MemoryAttributes {
+            kind: update.kind.unwrap_or(defaults.kind),
+            importance: update.importance.unwrap_or(defaults.importance),
+            accesses: update.accesses.unwrap_or(defaults.accesses),
+            ..defaults
+        });
+        self.cache.extend_ttl(key, update, max_seconds).await.map_err(convert_cache_error)
     }
 }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::io::Read;
 use std::path::Path;
 
+use agemem_postgres::environment::read_variable;
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
@@ -83,7 +84,7 @@ fn expand_variables(text: &str) -> Result<String> {
     for part in parts {
         match part.split_once('}').filter(|(name, _)| is_name(name)) {
             Some((name, rest)) => {
-                let value = std::env::var(name).map_err(|_| {
+                let value = read_variable(name).ok_or_else(|| {
                     Error::Invalid(format!("session.storage uses ${{{name}}}, which is not set"))
                 })?;
                 expanded.extend([&value, rest]);

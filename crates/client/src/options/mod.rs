@@ -133,7 +133,7 @@ impl ClientOptions {
     /// block, the environment. A block that does not enable the cache also overrides `REDIS_URL`.
     pub fn resolve_config(self) -> Result<Config> {
         let drop_empty = |url: Option<String>| url.filter(|url| !url.is_empty());
-        let read_variable = |name| drop_empty(std::env::var(name).ok());
+        let read_variable = |name| drop_empty(agemem_postgres::environment::read_variable(name));
         let block = self.session.map(Ok).or(self.config.as_deref().map(file::read_file));
         let storage = block.transpose()?.map(SessionBlock::resolve_storage).transpose()?;
         let is_cache_enabled = storage.as_ref().is_none_or(file::Storage::enables_cache);

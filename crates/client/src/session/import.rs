@@ -1,4 +1,4 @@
-//! Importing a JSON Lines transcript, so that the history equals the file.
+//! Importing a transcript, so that the history equals the file.
 
 use std::fs::File;
 use std::io::{BufReader, Read, Seek};
@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 use super::{AppendOptions, Session};
 use crate::error::ensure_valid;
 use crate::jsonl::{self, Line};
-use crate::model::{EntryBatch, NewEntry, PageRange};
+use crate::model::{EntryBatch, PageRange};
 use crate::{Cursor, Error, Result};
 
 /// The bytes of the file, and the entries, that one transaction stores.
@@ -75,7 +75,7 @@ fn read_batches(file: &File) -> Result<mpsc::Receiver<Result<Vec<Line>>>> {
 /// Whether `line` is the stored entry, or what an export writes for it.
 fn is_same_entry(stored: &[u8], line: &[u8]) -> bool {
     stored == line
-        || jsonl::flatten_entry(stored.trim_ascii_end()).eq(line.trim_ascii_end().iter().copied())
+        || jsonl::format_entry(stored).trim_ascii() == jsonl::format_entry(line).trim_ascii()
 }
 
 impl Session {
@@ -153,7 +153,7 @@ impl Session {
             for line in lines? {
                 (seq, end_offset) = (seq + 1, line.end_offset);
                 if missing_seqs.contains(&seq) {
-                    batch.push_entry(NewEntry::new(line.body));
+                    batch.push_entry(line.into_entry());
                 }
             }
             if let entry_count @ 1.. = batch.bodies.len() as u64 {

@@ -100,6 +100,19 @@ impl Session {
         Ok(self.get_shared().store.read_head(&self.target).await?.cursor)
     }
 
+    /// The full form of a cursor that has only `backend`, `sessionId`, `seq` and `rawSha256`, if the
+    /// history has such an entry. Any other cursor is returned unchanged, with no I/O.
+    pub async fn resolve_cursor(&self, cursor: Cursor) -> Result<Cursor> {
+        if !cursor.is_partial() {
+            return Ok(cursor);
+        }
+        let range =
+            PageRange { after: cursor.seq().saturating_sub(1), limit: 1, ..PageRange::default() };
+        let mut page = self.page(&range).await?;
+        let full = page.entries.pop().map_or(page.cursor, |entry| entry.cursor);
+        Ok(if cursor.abbreviates(&full) { full } else { cursor })
+    }
+
     /// Entries with their ids, times and cursors, from Postgres. A page may be short: it holds at
     /// most 10,000 entries and ends with the one that reaches 8 MiB. Pass its cursor as `at` to
     /// read further pages of the same history.

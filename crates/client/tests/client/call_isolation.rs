@@ -93,7 +93,7 @@ fn list_arguments(
         ("client", "begin_load") => json!([{"key": "key", "ttl": 600}]),
         ("client", "invalidate") => json!([{"key": "key"}]),
         // A cache client has no scope. The others act only on what the call that made them returned.
-        ("cache", "health" | "set_value" | "extend_ttl")
+        ("cache", "health" | "get_value" | "set_value" | "extend_ttl")
         | ("follower", "receive_entry")
         | ("ticket", "complete_load" | "fail_load" | "abandon_load") => json!([]),
         _ => panic!("add the call {receiver}.{name} to list_arguments"),

@@ -31,7 +31,7 @@ async fn import_adds_missing_lines() {
     let (client, _) = connect_to_new_database().await;
     let session = open_session(&client).with_owner("ada").unwrap();
     session.append(["{\"a\":\n1}"]).await.unwrap();
-    let exported: Vec<u8> = jsonl::flatten_entry(b"{\"a\":\n1}").chain(*b"\r\n\n[2]\n3").collect();
+    let exported = [&*jsonl::format_entry(b"{\"a\":\n1}"), b"\r\n\n[2]\n3"].concat();
     let imported = import_bytes(&session, &exported).await.unwrap();
     assert_eq!((imported.skipped, imported.added), (1, 2));
     let imported = import_bytes(&session, &exported).await.unwrap();
@@ -46,13 +46,16 @@ async fn import_adds_missing_lines() {
 }
 
 #[tokio::test]
-async fn import_of_another_format_names_it_and_stores_nothing() {
+async fn import_of_invalid_file_names_the_cause_and_stores_nothing() {
     let (client, _) = connect_to_new_database().await;
     let encode_utf16 =
         |text: &str| text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
     for (bytes, expected_cause) in [
-        (&br#"[{"role": "user"}, {"role": "assistant"}]"#[..], "one JSON array"),
-        (b"[\n  {\n    \"role\": \"user\"\n  }\n]\n", "one JSON array"),
+        (&b"[{}, {}"[..], "line 1 ends inside the JSON array"),
+        (b"[\n{},\n{}\n]\n{}", "line 5 has text after the JSON array"),
+        (b"[\n{},\n{\"a\": 1 2}\n]", "line 4 is not one JSON value"),
+        (b"[{},]", "not one JSON value"),
+        (b"[{}}]", "not one JSON value"),
         (b"\x1f\x8b\x08\0", "gzip"),
         (&encode_utf16("\u{feff}1\n"), "UTF-16"),
         (&encode_utf16("{}\n"), "UTF-16"),
