@@ -12,7 +12,7 @@ export type CursorLike = Cursor | Omit<Cursor, "epoch" | "chain"> | string;
 export type Freshness = "strict" | "cached";
 
 /** As a level, a cursor reads exactly that state of the history. */
-export type Level = Freshness | Cursor;
+export type Level = Freshness | Exclude<CursorLike, string>;
 
 /** The options of every call that does I/O. */
 export interface CallOptions {

@@ -195,3 +195,14 @@ test("any argument to any call gives a result or an Error", async (t) => {
   }
   assert.ok(callCount > 700);
 });
+
+test("an Entry of a second copy of the package is stored as its body", async (t) => {
+  const url = `${new URL("encoding.js", import.meta.resolve("agemem")).href}?copy`;
+  const { Entry: OtherEntry } = (await import(url)) as { Entry: typeof Entry };
+  assert.notEqual(OtherEntry, Entry);
+  const session = createClient(t).session("s");
+  const lookalike = { body: 1, id: "b", tokens: 1, pinned: true, binary: false };
+  await session.append([new OtherEntry({ n: 1 }, { id: "a" }), lookalike, null]);
+  assert.deepEqual(await session.items(), [{ n: 1 }, lookalike, null]);
+  assert.equal((await session.page()).entries[0]?.id, "a");
+});

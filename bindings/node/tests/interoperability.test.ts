@@ -43,6 +43,16 @@ print(session.append([*values, agemem.Entry(b"\\xff", binary=True)], expected=cu
   assert.deepEqual(tail.entries.slice(4), tail.entries.slice(0, 4));
 });
 
+test("Node reads the bytes that Python nested in an entry as Buffers", async (t) => {
+  const tenant = randomUUID();
+  const entry = `{"image": [b"\\xff\\xfe"], "other": {"$bytes": "AA=="}}`;
+  await runPython(tenant, `print(client.session("s").append([${entry}]))`);
+  const session = createClient(t, {}, tenant).session("s");
+  const expected = { image: [Buffer.of(255, 254)], other: { $bytes: "AA==" } };
+  assert.deepEqual([await session.items(), await session.items()], [[expected], [expected]]);
+  assert.deepEqual((await session.page()).entries[0]?.item, expected);
+});
+
 test("Node and the command share a session byte for byte", async (t) => {
   const [tenant, id] = [randomUUID(), "@{odd id} é"];
   const session = createClient(t, {}, tenant).session(id);

@@ -153,3 +153,13 @@ test("the lease of a hung loader passes to a caller in this or another client", 
     await assert.rejects(hung, { name: "AbortError" });
   }
 });
+
+test("update with expiresIn null removes the expiry, and with undefined keeps it", async (t) => {
+  const client = createClient(t);
+  const { id, expiresAt } = await client.remember("fact", { expiresIn: 600 });
+  assert.deepEqual((await client.update(id, { expiresIn: undefined })).expiresAt, expiresAt);
+  await client.update(id, { expiresIn: null });
+  for (const level of ["strict", "cached"] as const) {
+    assert.equal((await client.recall(id, { level }))?.expiresAt, null);
+  }
+});

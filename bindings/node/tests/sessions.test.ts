@@ -198,3 +198,48 @@ test("a failing afterAppend warns and does not fail the append", async (t) => {
   assert.equal((await client.session("s").append([1])).seq, 1);
   assert.match(String((await warning)[0]), /AgememWarning: afterAppend failed: Error: hook failed/);
 });
+
+test("every cursor argument accepts backend, sessionId, seq and rawSha256 alone", async (t) => {
+  const session = createClient(t).session("s");
+  const shorten = ({ backend, sessionId, seq, rawSha256 }: agemem.Cursor) => {
+    return { backend, sessionId, seq, rawSha256 };
+  };
+  const cursor = await session.append([1], { expected: shorten(await session.cursor()) });
+  const at = shorten(cursor);
+  assert.equal(await session.setProjection("summary", at, "text"), true);
+  assert.equal(String(await session.projection("summary", { level: at })), "text");
+  await session.append([2], { expected: at });
+  await assert.rejects(session.append([3], { expected: at }), ConflictError);
+  const tail = await session.tail({ level: at });
+  assert.deepEqual([tail.cursor, tail.items], [cursor, [1]]);
+  assert.equal((await session.follow({ after: at }).next()).value?.item, 2);
+  assert.deepEqual(await (await session.fork("copy", { at })).items(), [1]);
+  const expected = shorten(await session.truncate(at, { entries: [3, 4] }));
+  await session.pop({ expected });
+  await session.replace(at, [5]);
+  assert.deepEqual(await session.items(), [5, 3]);
+  await assert.rejects(session.page({ at }), agemem.HistoryGoneError);
+});
+
+test("listings, pages and rows keep their decoded values when copied", async (t) => {
+  const client = createClient(t);
+  const [session, row, item] = [client.session("s"), { title: "Trip" }, { role: "user" }];
+  const after = await session.cursor();
+  await session.append([item], { row });
+  const copyFunctions: (<Value extends object>(value: Value) => Value)[] = [
+    (value) => JSON.parse(JSON.stringify(value)) as typeof value,
+    (value) => ({ ...value }),
+    (value) => structuredClone(value),
+  ];
+  for (const copyValue of copyFunctions) {
+    const [info] = await client.sessions();
+    assert.deepEqual(copyValue(info ?? assert.fail()).row?.value, row);
+    assert.deepEqual(copyValue((await session.row()) ?? assert.fail()).value, row);
+    assert.deepEqual(copyValue(await session.page()).entries[0]?.item, item);
+    assert.deepEqual(copyValue(await session.tail()).items, [item]);
+    assert.deepEqual(copyValue(await session.window({ maxEntries: 1 })).items, [item]);
+    for (const entries of [session.iterateEntries(), session.follow({ after })]) {
+      assert.deepEqual(copyValue((await entries.next()).value ?? assert.fail()).item, item);
+    }
+  }
+});

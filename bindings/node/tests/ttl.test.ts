@@ -3,7 +3,13 @@ import { randomUUID } from "node:crypto";
 import { test } from "node:test";
 
 import { calculateTTL, extendTTL, getCacheHealth, InvalidError, setMemoryWithTTL } from "agemem";
-import { MAX_TTL_SECONDS, MIN_TTL_SECONDS, type TTLParams } from "agemem";
+import {
+  getMemory,
+  getMemoryBytes,
+  MAX_TTL_SECONDS,
+  MIN_TTL_SECONDS,
+  type TTLParams,
+} from "agemem";
 import { createClient as createRedisClient } from "redis";
 
 import { createClient, REDIS_URL, runModule } from "./support.ts";
@@ -77,4 +83,32 @@ test("setMemoryWithTTL, extendTTL and getCacheHealth need only Redis", async (t)
   });
   assert.deepEqual([declined.success, declined.ttl], [false, 0]);
   assert.equal((await extendTTL({ key: "a", accessCount: 1, importance: 1 })).success, false);
+});
+
+test("setMemoryWithTTL and extendTTL follow this process's TTL variables", async (t) => {
+  const variables = { BASE_TTL_SECONDS: "200", MIN_TTL_SECONDS: "5", MAX_TTL_SECONDS: "900" };
+  Object.assign(process.env, variables);
+  t.after(() => Object.keys(variables).forEach((name) => delete process.env[name]));
+  const key = randomUUID();
+  const setMemory = async (params: TTLParams, value = "text"): Promise<number> =>
+    (await setMemoryWithTTL({ key, value, ...params })).ttl;
+
+  assert.equal(await setMemory({ importance: 1, type: "procedural" }), 900);
+  assert.equal(await setMemory({ importance: 0, type: "working" }), 50);
+  assert.equal(await getMemory({ key }), "text");
+  const extendMemory = () => extendTTL({ key, accessCount: 31, importance: 1 });
+  assert.ok((await extendMemory()).remainingTTL <= 50);
+  assert.deepEqual([(await extendMemory()).newTTL, (await extendMemory()).newTTL], [900, 900]);
+  assert.equal(await setMemory({ importance: 1 }, `Authorization: Bearer ${randomUUID()}`), 0);
+  assert.equal(await setMemory({ importance: 1, type: "archival" }), 0);
+
+  Object.assign(process.env, { BASE_TTL_SECONDS: "9000000", MAX_TTL_SECONDS: "9000000" });
+  assert.equal(await setMemory({ importance: 1 }), MAX_TTL_SECONDS);
+});
+
+test("getMemory and getMemoryBytes read a value, or null", async () => {
+  const [key, value] = [randomUUID(), Buffer.of(255, 0)];
+  assert.deepEqual([await getMemory({ key }), await getMemoryBytes({ key })], [null, null]);
+  await setMemoryWithTTL({ key, value, importance: 1 });
+  assert.deepEqual(await getMemoryBytes({ key }), value);
 });

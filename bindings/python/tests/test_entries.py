@@ -7,6 +7,7 @@ import decimal
 import enum
 import gzip
 import hashlib
+import io
 import itertools
 import json
 import math
@@ -15,6 +16,8 @@ import struct
 import types
 import uuid
 
+import botocore.serialize
+import botocore.session
 import pydantic
 import pydantic_core
 import pytest
@@ -107,11 +110,61 @@ def test_other_types_are_serialized_as_pydantic_does(client):
     values = [
         *(point, Reply(text="é", point=point), Color.RED, uuid.UUID(int=1), {1}),
         *(datetime.datetime(2030, 1, 2, tzinfo=datetime.timezone.utc), datetime.timedelta(1)),
-        *(decimal.Decimal("1.10"), collections.OrderedDict(a=[b"text"]), {uuid.UUID(int=2): 1}),
+        *(decimal.Decimal("1.10"), collections.OrderedDict(a=["text"]), {uuid.UUID(int=2): 1}),
     ]
     session = client.session("s")
     session.append([*values, types.MappingProxyType({"a": 1})])
     assert session.tail().entries == [*map(pydantic_core.to_json, values), b'{"a":1}']
+
+
+@pytest.mark.parametrize("data", [b"\x89PNG" * 9000, b"valid UTF-8", b""], ids=len)
+@pytest.mark.parametrize("data_type", [bytes, bytearray, memoryview, io.BytesIO])
+def test_nested_bytes_are_read_back_as_bytes(readers, data_type, data):
+    def create_message(source):
+        return {"role": "user", "content": [{"image": {"format": "png", "source": source}}]}
+
+    message, expected = (create_message({"bytes": value}) for value in (data_type(data), data))
+    readers[0].append([message], row=message)
+    for reader in readers * 2:
+        assert reader.items() == reader.items(max_tokens=3000) == [expected]
+        assert reader.page().entries[0].item == reader.row().value == expected
+    assert not readers[0].window(max_tokens=3000).over_budget
+
+
+def test_stored_bedrock_messages_give_the_same_request(client):
+    image = {"image": {"format": "png", "source": {"bytes": b"\x89PNG"}}}
+    document = {"document": {"format": "txt", "name": "a", "source": {"bytes": b"text"}}}
+    messages = [{"role": "user", "content": [image, document]}]
+    client.session("s").append(messages)
+    service = botocore.session.get_session().get_service_model("bedrock-runtime")
+    serializer = botocore.serialize.create_serializer("rest-json")
+    expected, actual = (
+        serializer.serialize_to_request(
+            {"modelId": "m", "messages": history}, service.operation_model("Converse")
+        )
+        for history in (messages, client.session("s").items(max_tokens=8000))
+    )
+    assert actual == expected
+
+
+def test_bytes_in_metadata_are_read_back_as_bytes(client):
+    metadata = {"digest": b"\xff"}
+    client.remember("fact", id="m", metadata=metadata)
+    assert client.recall("m").metadata == client.memories(metadata=metadata)[0].metadata == metadata
+
+
+def test_value_that_resembles_encoded_bytes_is_unchanged(client):
+    text = agemem.encode_json([b"a"]).decode()
+    value = [json.loads(text), text, b"a", "\ud800", {"b": b"b"}]
+    client.session("s").append([value, text.replace("YQ==", "Y")])
+    assert client.session("s").items() == [value, [{"$bytes": "Y"}]]
+
+
+def test_model_and_dataclass_with_non_utf8_bytes_are_stored(client):
+    image_class = dataclasses.make_dataclass("Image", ["data"])
+    model_class = pydantic.create_model("Image", data=bytes)
+    client.session("s").append([image_class(b"\xff"), model_class(data=b"\xff")])
+    assert client.session("s").items() == [{"data": b"\xff"}] * 2
 
 
 def test_mutating_result_does_not_affect_other_reads(client):
@@ -214,16 +267,22 @@ def test_window_after_full_read_stays_in_local_cache(client):
 MESSAGES = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_import_file_reads_output_of_json_dump(client, tmp_path, indent):
+    session, path = client.session("s"), tmp_path / "file"
+    for count, added_count in [(0, 0), (1, 1), (2, 1), (2, 0)]:
+        path.write_text(json.dumps(MESSAGES[:count], indent=indent))
+        assert (session.import_file(path), session.items()) == (added_count, MESSAGES[:count])
+
+
 @pytest.mark.parametrize(
     ("content", "pattern"),
     [
-        (json.dumps(MESSAGES).encode(), "one JSON array"),
-        (json.dumps(MESSAGES, indent=2).encode(), "one JSON array"),
         (gzip.compress(b"1\n", mtime=0), "gzip"),
         ("1\n".encode("utf-16"), "UTF-16"),
         (b"1\n{\n", "line 2"),
     ],
-    ids=["array", "indented_array", "gzip", "utf16", "truncated"],
+    ids=["gzip", "utf16", "truncated"],
 )
 def test_import_file_names_other_format(client, tmp_path, content, pattern):
     (tmp_path / "file").write_bytes(content)

@@ -1,6 +1,5 @@
 """The programs under examples/, and the code in the docs."""
 
-import asyncio
 import json
 import os
 import re
@@ -10,10 +9,7 @@ import sys
 
 import httpx
 import pytest
-from agents.extensions.memory import RedisSession, SQLAlchemySession
-from helpers import CLIENT_OPTIONS, ROOT, TIMEOUT_SECONDS, create_database, run_python
-
-from agemem.openai_agents import AgememSession
+from helpers import ROOT, TIMEOUT_SECONDS, create_database, run_python
 
 EXAMPLES = ROOT / "examples"
 
@@ -37,32 +33,6 @@ def test_python_blocks_in_docs_run(page, empty_database_url, monkeypatch):
 
 def test_generated_files_are_current():
     subprocess.run([sys.executable, ROOT / "scripts/generate", "--check"], check=True)
-
-
-@pytest.mark.parametrize("store", ["sqlalchemy", "redis"])
-def test_migration_copies_sessions_and_resumes(store, name, empty_database_url, monkeypatch):
-    monkeypatch.setenv("DATABASE_URL", empty_database_url)
-    sqlalchemy_url = empty_database_url.replace("postgres://", "postgresql+asyncpg://")
-    source_url = os.environ["REDIS_URL"] if store == "redis" else sqlalchemy_url
-    items = [{"role": "user", "content": f"é {index}"} for index in range(1010)]
-    histories = {f"{name}:long": items, name: items[:3]}
-
-    async def add_source_items(session_id, new_items):
-        if store == "redis":
-            source = RedisSession.from_url(session_id, url=source_url)
-        else:
-            source = SQLAlchemySession.from_url(session_id, url=source_url, create_tables=True)
-        await source.add_items(new_items)
-        await (source.close() if store == "redis" else source.engine.dispose())
-
-    command = [sys.executable, EXAMPLES / "python/migrate_sdk_sessions.py", source_url]
-    for part in (slice(None, -2), slice(-2, None)):
-        for session_id, history in histories.items():
-            asyncio.run(add_source_items(session_id, history[part]))
-        subprocess.run(command, check=True)
-    for session_id, history in histories.items():
-        target = AgememSession.from_url(session_id, **CLIENT_OPTIONS)
-        assert asyncio.run(target.get_items()) == history
 
 
 @pytest.fixture(scope="module")

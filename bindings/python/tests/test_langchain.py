@@ -1,5 +1,6 @@
 """The chat message history for LangChain."""
 
+import array
 import asyncio
 import collections
 import copy
@@ -7,6 +8,7 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import io
 import json
 import math
 import pathlib
@@ -174,21 +176,51 @@ def create_cycle():
     return cycle
 
 
+def run_tool_turn(history, artifact):
+    """Returns the stored artifact."""
+    answers = [TURN[1], TURN[2].model_copy(update={"artifact": artifact}), TURN[3]]
+    RunnableWithMessageHistory(RunnableLambda(lambda _: answers), lambda: history).invoke([TURN[0]])
+    messages = history.messages
+    stored_artifact, messages[2].artifact = messages[2].artifact, None
+    assert messages == TURN
+    return stored_artifact
+
+
+@pytest.mark.parametrize(("stream_type", "data"), [(io.BytesIO, b"\x89PNG"), (io.StringIO, "a,b")])
+def test_turn_with_stream_artifact_is_stored(history, stream_type, data):
+    stream = stream_type(data)
+    stream.seek(1)
+    stored = run_tool_turn(history, stream)
+    assert (type(stored), stored.getvalue(), stored.tell()) == (stream_type, data, 1)
+    assert stream.tell() == 1
+
+
+class Frame:
+    def __eq__(self, other):
+        raise ValueError("the truth value of a frame is ambiguous")
+
+
 @pytest.mark.parametrize(
-    ("artifact", "error_type", "pattern"),
+    ("artifact", "expected"),
     [
-        (object(), TypeError, "type object"),
-        ([print], TypeError, "builtin_function"),
-        (pydantic.SecretStr("hunter2"), TypeError, "SecretStr"),
-        (create_cycle(), agemem.InvalidError, "contains itself"),
-        (json.loads("[" * 250 + "]" * 250), agemem.InvalidError, "nested"),
-        ([10**5000], agemem.InvalidError, "4300 digits"),
+        ({"frame": Frame(), "png": b"\xff"}, {"frame": "<Frame>", "png": b"\xff"}),
+        ([Frame()], ["<Frame>"]),
+        (array.array("i", [1, 2]), [1, 2]),
+        (pydantic.SecretStr("hunter2"), "<SecretStr>"),
+        (create_cycle(), "<list>"),
+        (json.loads("[" * 250 + "]" * 250), "<list>"),
+        ([10**5000], "<list>"),
     ],
-    ids=["object", "function", "secret", "cycle", "depth", "integer"],
+    ids=["nested", "frame", "array", "secret", "cycle", "depth", "integer"],
 )
-def test_unsupported_message_is_refused_with_its_batch(history, artifact, error_type, pattern):
-    with pytest.raises(error_type, match=pattern):
-        history.add_messages([TURN[0], lc.ToolMessage("", tool_call_id="1", artifact=artifact)])
+def test_turn_with_unserializable_artifact_is_stored(history, caplog, artifact, expected):
+    assert run_tool_turn(history, artifact) == expected
+    assert ("placeholder" in caplog.text) == ("<" in str(expected))
+
+
+def test_message_with_cyclic_content_is_refused_with_its_batch(history):
+    with pytest.raises(agemem.InvalidError, match="contains itself"):
+        history.add_messages([TURN[0], lc.HumanMessage([{"data": create_cycle()}])])
     assert history.messages == []
 
 
