@@ -63,6 +63,7 @@ async def call_model(messages: list[Json], facts: list[str]) -> str:
 async def append_answer(chat: agemem.AsyncSession, cursor: agemem.Cursor) -> Json:
     """Answers the history at `cursor`. It is a conflict if the chat changes in the meantime."""
     messages = await chat.items(max_tokens=8000, level=cursor)
+    assert chat.owner is not None
     memories = await client.search_memories(messages[-1]["content"], owner=chat.owner, limit=3)
     answer = await call_model(messages, [memory.content for memory in memories])
     await chat.append([{"role": "assistant", "content": answer}], expected=cursor)

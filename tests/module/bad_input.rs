@@ -23,7 +23,10 @@ fn invalid_argument_error_names_parameter_and_value_and_changes_nothing() {
             "AGEMEM.SET computed new EX 604801",
             "ERR EX must be an integer from 1 to 604800, got '604801'",
         ),
-        ("AGEMEM.SET computed new EX 5 KEEPTTL", "ERR EX or PX or KEEPTTL may be given only once"),
+        (
+            "AGEMEM.SET computed new EX 5 KEEPTTL",
+            "ERR EX or PX or KEEPTTL or TTL may be given only once",
+        ),
         (
             "AGEMEM.SET computed new TYPE %s%n",
             "ERR TYPE must be working, episodic, semantic, procedural or archival, got '%s%n'",

@@ -115,7 +115,7 @@ export const bridge = new addon.Bridge({
   emitWarning,
   splitBuffer,
   copyTemplates,
-  parseJson: JSON.parse,
+  parseJson: decodeBody,
   readVariable: (name: string) => process.env[name] ?? null,
   decodeBodies: (bodies: (string | Buffer)[]) => bodies.map(decodeBody),
   storeTemplate: (id: number, body: string | Buffer) => storeTemplate(id, body, addon.MAX_DEPTH),

@@ -16,9 +16,9 @@ const BUFFER_BYTES = 256;
 /** V8 stores a string with a character outside Latin-1 in two bytes for each. */
 const WIDE_CHARACTER = /[\u0100-\uffff]/;
 
-/** How the Python package stores nested bytes. No JSON encoder writes `$` as an escape. */
-const BYTES_PREFIX = String.raw`{"\u0024bytes":"`;
-const BYTES_OBJECT = /\{"\\u0024bytes":"([A-Za-z0-9+/]*={0,2})"\}/g;
+/** How the Python package stores nested bytes. See `_BYTES_OBJECT` of `agemem._json`. */
+const BYTES_OBJECT =
+  /\{"(?:\\u005f_agemem_bytes__":|__agemem_bytes__": )"([A-Za-z0-9+/]*={0,2})"\}/g;
 
 /** An array, or an object with nested containers. */
 class ContainerTemplate {
@@ -57,7 +57,7 @@ export function decodeBody(body: string | Buffer): unknown {
     return body;
   }
   try {
-    return body.includes(BYTES_PREFIX) ? parseWithBytes(body) : JSON.parse(body);
+    return body.includes("_agemem_bytes__") ? parseWithBytes(body) : JSON.parse(body);
   } catch {
     // The parser's message quotes the text.
     throw new InvalidError("a stored entry is not JSON");

@@ -45,10 +45,10 @@ print(session.append([*values, agemem.Entry(b"\\xff", binary=True)], expected=cu
 
 test("Node reads the bytes that Python nested in an entry as Buffers", async (t) => {
   const tenant = randomUUID();
-  const entry = `{"image": [b"\\xff\\xfe"], "other": {"$bytes": "AA=="}}`;
+  const entry = `{"image": [b"\\xff\\xfe"], "other": {"__agemem_bytes__": "AA=="}}`;
   await runPython(tenant, `print(client.session("s").append([${entry}]))`);
   const session = createClient(t, {}, tenant).session("s");
-  const expected = { image: [Buffer.of(255, 254)], other: { $bytes: "AA==" } };
+  const expected = { image: [Buffer.of(255, 254)], other: { __agemem_bytes__: "AA==" } };
   assert.deepEqual([await session.items(), await session.items()], [[expected], [expected]]);
   assert.deepEqual((await session.page()).entries[0]?.item, expected);
 });

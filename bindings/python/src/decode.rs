@@ -89,8 +89,8 @@ fn get_character_bytes(json: &[u8]) -> usize {
 /// `None` for what the parser does not accept: lone surrogates, and the very long integers and very
 /// deep values that release 0.1 stored.
 fn parse_json<'py>(py: Python<'py>, json: &[u8]) -> Option<Bound<'py, PyAny>> {
-    // `_BYTES_PREFIX` of `agemem._json`.
-    static BYTES_FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(br#"{"\u0024bytes":""#));
+    // A part of `_BYTES_OBJECT` of `agemem._json`.
+    static BYTES_FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new("_agemem_bytes__"));
     let value = PythonParse { cache_mode: StringCacheMode::Keys, ..PythonParse::default() }
         .python_parse(py, json)
         .ok()?;

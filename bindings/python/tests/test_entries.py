@@ -157,7 +157,7 @@ def test_value_that_resembles_encoded_bytes_is_unchanged(client):
     text = agemem.encode_json([b"a"]).decode()
     value = [json.loads(text), text, b"a", "\ud800", {"b": b"b"}]
     client.session("s").append([value, text.replace("YQ==", "Y")])
-    assert client.session("s").items() == [value, [{"$bytes": "Y"}]]
+    assert client.session("s").items() == [value, [{"__agemem_bytes__": "Y"}]]
 
 
 def test_model_and_dataclass_with_non_utf8_bytes_are_stored(client):

@@ -14,9 +14,12 @@ import pydantic_core
 from ._errors import InvalidError
 
 _TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[\[\]{}]|[^\s\[\]{},:]+')
-# No JSON encoder writes `$` as an escape, so a caller's own key "$bytes" never looks like this.
-_BYTES_PREFIX = rb'{"\u0024bytes":"'
-_BYTES_OBJECT = re.compile(re.escape(_BYTES_PREFIX) + rb'([A-Za-z0-9+/]*={0,2})"\}')
+# No JSON encoder writes `_` as an escape, so a caller's own key never looks like this.
+_BYTES_PREFIX = rb'{"\u005f_agemem_bytes__":"'
+# The second form is how Postgres returns the first from `jsonb`, which holds a memory's metadata.
+_BYTES_OBJECT = re.compile(
+    rb'\{"(?:\\u005f_agemem_bytes__":|__agemem_bytes__": )"([A-Za-z0-9+/]*={0,2})"\}'
+)
 
 
 def encode_bytes(data: bytes) -> bytes:

@@ -53,9 +53,8 @@ impl Client {
         );
         let (written, purges) =
             self.shared.store.write_memories(&scope, &memories, &forgotten_ids).await?;
-        let mut memories = self
-            .publish_memories(written, Some(purges).filter(|_| !forgotten_ids.is_empty()))
-            .await;
+        let mut memories =
+            self.publish_memories(written, (!forgotten_ids.is_empty()).then_some(purges)).await;
         memories.sort_by_cached_key(|memory| indexes[&memory.id]);
         Ok(memories)
     }
