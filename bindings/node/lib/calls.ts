@@ -2,7 +2,7 @@
 
 import { fileURLToPath } from "node:url";
 
-import { checkType, encodeBody, encodeEntries, encodeJson } from "./encoding.ts";
+import { checkType, encodeBody, encodeJson } from "./encoding.ts";
 import { addon, type Handle, runNativeCall, toCamelCase } from "./native.ts";
 import type { CallOptions } from "./options.ts";
 import { recordFailure, startSpan } from "./tracing.ts";
@@ -41,8 +41,7 @@ function encodeArgument(name: string, value: unknown): unknown {
     case "row":
     case "metadata":
       return value === null ? null : encodeBody(value);
-    case "entries":
-      return Object.hasOwn(value ?? {}, "encodedEntries") ? value : encodeEntries(value as never);
+    case "removed":
     case "ids":
     case "forget":
       return collectElements(value);
@@ -65,6 +64,14 @@ function listNames(object: object): string[] {
     .filter(([, descriptor]) => "get" in descriptor)
     .map(([name]) => name);
   return [...new Set([...Object.keys(object), ...inherited, ...listNames(prototype)])];
+}
+
+/** A plain copy, with the members that a spread would drop. */
+export function copyOptions<Options extends object>(options: Options): Options {
+  checkType("options", options, "object");
+  return Object.fromEntries(
+    listNames(options).map((name) => [name, Reflect.get(options, name)]),
+  ) as Options;
 }
 
 const nativeNames = new Map<string, string>();

@@ -1,7 +1,8 @@
 // A session store for the Claude Agent SDK. It reads and writes the storage layout that
 // `bindings/python/python/agemem/claude_agent_sdk.py` defines, and its summaries have the `sdk` "node".
 
-import { createHash } from "node:crypto";
+import { hash } from "node:crypto";
+import { isDeepStrictEqual } from "node:util";
 
 import { foldSessionSummary } from "@anthropic-ai/claude-agent-sdk";
 import type {
@@ -11,58 +12,27 @@ import type {
   SessionSummaryEntry,
 } from "@anthropic-ai/claude-agent-sdk";
 
+import { copyOptions } from "./calls.ts";
 import { checkOptionNames, checkType } from "./encoding.ts";
-import { Client, ConflictError, encodeJson, Entry, InvalidError } from "./index.ts";
-import type { Cursor, OwnerOptions, Session, SessionInfo, SharedClientOptions } from "./index.ts";
+import { Client, encodeJson, Entry, IdReusedError, InvalidError } from "./index.ts";
+import type {
+  OwnerOptions,
+  Row,
+  Session,
+  SessionInfo,
+  SessionWrite,
+  SharedClientOptions,
+  Snapshot,
+} from "./index.ts";
 
 type SummaryData = SessionSummaryEntry["data"];
 
 export type AgememSessionStoreOptions = OwnerOptions;
 
 const SDK_NAME = "node";
-const SUMMARY_OVERHEAD_BYTES = 1000;
 
-/** The summary of the history at `cursor`, which the local cache keeps as an attachment. */
-class Summary {
-  readonly cursor: Cursor;
-  readonly data: SummaryData;
-  /** The JSON of `data`, if the session row holds it. */
-  readonly storedJson: string | undefined;
-
-  constructor(cursor: Cursor, data: SummaryData, storedJson: string | undefined) {
-    this.cursor = cursor;
-    this.data = data;
-    this.storedJson = storedJson;
-  }
-}
-
-/** The last append that this thread has queued for each session id. */
-const queuedAppends = new Map<string, Promise<void>>();
-
-/** Runs `append` after the appends that were queued before it. */
-async function enqueueAppend(sessionId: string, append: () => Promise<void>): Promise<void> {
-  const queued = queuedAppends.get(sessionId)?.then(append, append) ?? append();
-  queuedAppends.set(sessionId, queued);
-  try {
-    await queued;
-  } finally {
-    if (queuedAppends.get(sessionId) === queued) {
-      queuedAppends.delete(sessionId);
-    }
-  }
-}
-
-async function retryOnConflict<Result>(operation: () => Promise<Result>): Promise<Result> {
-  while (true) {
-    try {
-      return await operation();
-    } catch (error) {
-      if (!(error instanceof ConflictError)) {
-        throw error;
-      }
-    }
-  }
-}
+/** The summary must be folded again from all entries. */
+class TranscriptRequiredError extends Error {}
 
 function escapeComponent(parameter: string, component: string): string {
   checkType(parameter, component, "string");
@@ -82,21 +52,10 @@ function getUuid({ uuid }: SessionStoreEntry): string | undefined {
   return typeof uuid === "string" && uuid !== "" ? uuid : undefined;
 }
 
-/** Omits an entry that has a `uuid` and repeats an earlier one of `entries`. */
-function encodeTranscript(entries: SessionStoreEntry[]): Entry<never>[] {
-  const encoded = entries.map((entry, index): [string | number, Entry<never>] => {
-    checkType(`entries[${index}]`, entry, "object");
-    const body = encodeJson(entry);
-    const id = getUuid(entry) && createHash("sha256").update(body).digest("hex").slice(0, 32);
-    return [id ?? index, new Entry<never>(body, { id })];
-  });
-  return [...new Map(encoded).values()];
-}
-
 /** Undefined if the row is missing, or if the other SDK wrote it. */
-function getSummaryData(info: SessionInfo): SummaryData | undefined {
-  const row = info.row?.value as { sdk?: unknown; data: SummaryData } | null | undefined;
-  return info.entries > 0 && row?.sdk === SDK_NAME ? row.data : undefined;
+function getSummaryData(row: Row | null): SummaryData | undefined {
+  const value = row?.value as { sdk?: unknown; data: SummaryData } | null | undefined;
+  return value?.sdk === SDK_NAME ? value.data : undefined;
 }
 
 function foldEntries(
@@ -105,6 +64,41 @@ function foldEntries(
   entries: SessionStoreEntry[],
 ): SummaryData {
   return foldSessionSummary({ sessionId: key.sessionId, mtime: 0, data }, key, entries).data;
+}
+
+/** If `snapshot` lacks the entries, the write fails when it repeats one of them. */
+function buildWrite(
+  key: SessionKey,
+  bodies: string[],
+  snapshot: Snapshot<SessionStoreEntry>,
+): SessionWrite<never> | undefined {
+  const texts = snapshot.entries.map(String);
+  const storedBodies = new Set(texts);
+  const latestBodies = new Map(snapshot.items.map((item, index) => [getUuid(item), texts[index]]));
+  const [entries, addedItems] = [new Array<Entry<never>>(), new Array<SessionStoreEntry>()];
+  for (const body of bodies) {
+    const item = JSON.parse(body) as SessionStoreEntry;
+    const uuid = getUuid(item);
+    if (uuid === undefined || latestBodies.get(uuid) !== body) {
+      const hasId = uuid !== undefined && !storedBodies.has(body);
+      entries.push(
+        new Entry<never>(body, { id: hasId ? hash("sha256", body).slice(0, 32) : undefined }),
+      );
+      addedItems.push(item);
+      storedBodies.add(body);
+      latestBodies.set(uuid, body);
+    }
+  }
+  let row;
+  if (key.subpath === undefined) {
+    const stored = snapshot.cursor.seq > 0 ? getSummaryData(snapshot.row) : undefined;
+    if (stored === undefined && texts.length < snapshot.cursor.seq) {
+      throw new TranscriptRequiredError();
+    }
+    const data = foldEntries(stored ?? foldEntries({}, key, snapshot.items), key, addedItems);
+    row = isDeepStrictEqual(data, stored) ? undefined : { sdk: SDK_NAME, data };
+  }
+  return entries.length > 0 ? { entries, row, requiresNewIds: true } : undefined;
 }
 
 /** A `SessionStore` with all optional methods. */
@@ -126,7 +120,7 @@ export class AgememSessionStore implements SessionStore {
   static fromUrl(
     options: SharedClientOptions & AgememSessionStoreOptions = {},
   ): AgememSessionStore {
-    const { owner, ...clientOptions } = options;
+    const { owner, ...clientOptions } = copyOptions(options);
     return new this(Client.fromUrl(clientOptions), "owner" in options ? { owner } : {});
   }
 
@@ -145,25 +139,26 @@ export class AgememSessionStore implements SessionStore {
 
   /** Stores `entries` and the updated summary in one transaction. */
   async append(key: SessionKey, entries: SessionStoreEntry[]): Promise<void> {
-    const [session, encoded] = [this.getSession(key), encodeTranscript(entries)];
-    if (encoded.length === 0) {
-      return;
-    }
-    await enqueueAppend(session.id, async () => {
-      if (session.parent !== null) {
-        await session.append(encoded);
-      } else if (await retryOnConflict(() => this.#appendWithSummary(session, key, encoded))) {
-        // The fold included entries that were skipped as duplicates.
-        await retryOnConflict(() => this.#rebuildSummary(session, key));
-      }
+    const session = this.getSession(key);
+    const bodies = entries.map((entry, index) => {
+      checkType(`entries[${index}]`, entry, "object");
+      return encodeJson(entry);
     });
+    const build = buildWrite.bind(undefined, key, bodies);
+    try {
+      await session.modify(build, { limit: 0 });
+    } catch (error) {
+      if (!(error instanceof IdReusedError || error instanceof TranscriptRequiredError)) {
+        throw error;
+      }
+      await session.modify(build);
+    }
   }
 
-  /** The transcript with the latest version of each `uuid`, or null if it has no entry. */
+  /** The transcript, or null if it has no entry. */
   async load(key: SessionKey): Promise<SessionStoreEntry[] | null> {
     const entries = await this.getSession(key).items();
-    const latest = new Map(entries.map((entry, index) => [getUuid(entry) ?? index, entry]));
-    return latest.size === 0 ? null : [...latest.values()];
+    return entries.length === 0 ? null : entries;
   }
 
   /** The main transcripts of a project. */
@@ -180,7 +175,8 @@ export class AgememSessionStore implements SessionStore {
     const summaries: SessionSummaryEntry[] = [];
     for (const info of await this.#listTranscripts({ prefix: formatProjectPrefix(projectKey) })) {
       const key = { projectKey, sessionId: parseSessionId(info) };
-      const data = getSummaryData(info) ?? foldEntries({}, key, await this.getSession(key).items());
+      const data =
+        getSummaryData(info.row) ?? foldEntries({}, key, await this.getSession(key).items());
       summaries.push({ sessionId: key.sessionId, mtime: info.appendedAt.getTime(), data });
     }
     return summaries;
@@ -196,50 +192,6 @@ export class AgememSessionStore implements SessionStore {
     const mainId = this.getSession({ projectKey, sessionId }).id;
     const children = await this.#listTranscripts({ parent: mainId });
     return children.map((info) => info.id.slice(mainId.length + 1));
-  }
-
-  /** Returns whether any entry was a duplicate. It may throw ConflictError. */
-  async #appendWithSummary(
-    session: Session<SessionStoreEntry>,
-    key: SessionKey,
-    encoded: Entry<never>[],
-  ): Promise<boolean> {
-    const attachment = session.getAttachment();
-    const summary =
-      attachment instanceof Summary ? attachment : await this.#readSummary(session, key);
-    // After a conflict or a failure, the next attempt reads the summary again.
-    session.setAttachment(summary.cursor, undefined, 0);
-    const added = encoded.map(({ body }) => JSON.parse(body as string) as SessionStoreEntry);
-    const data = foldEntries(summary.data, key, added);
-    const json = encodeJson(data);
-    const row = json === summary.storedJson ? undefined : { sdk: SDK_NAME, data };
-    const cursor = await session.append(encoded, { expected: summary.cursor, row });
-    if (cursor.seq !== summary.cursor.seq + encoded.length) {
-      return true;
-    }
-    const sizeBytes = SUMMARY_OVERHEAD_BYTES + 4 * json.length;
-    session.setAttachment(cursor, new Summary(cursor, data, json), sizeBytes);
-    return false;
-  }
-
-  async #readSummary(session: Session<SessionStoreEntry>, key: SessionKey): Promise<Summary> {
-    // A listing gives the cursor and the row from one snapshot.
-    const [info] = await this.client.sessions({ prefix: session.id, limit: 1 });
-    const data = info?.id === session.id ? getSummaryData(info) : undefined;
-    if (info !== undefined && data !== undefined) {
-      return new Summary(info.cursor, data, encodeJson(data));
-    }
-    const { cursor, items } = await session.tail({ limit: Infinity });
-    return new Summary(cursor, foldEntries({}, key, items), undefined);
-  }
-
-  /** Folds the whole transcript. It may throw ConflictError. */
-  async #rebuildSummary(session: Session<SessionStoreEntry>, key: SessionKey): Promise<void> {
-    const { cursor, items } = await session.tail({ limit: Infinity });
-    const row = encodeJson({ sdk: SDK_NAME, data: foldEntries({}, key, items) });
-    if (cursor.seq > 0 && (await session.row())?.json.toString() !== row) {
-      await session.append([], { expected: cursor, row });
-    }
   }
 
   async #listTranscripts(filter: { prefix: string } | { parent: string }): Promise<SessionInfo[]> {

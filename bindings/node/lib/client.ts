@@ -1,8 +1,14 @@
 // The client.
 
-import { isMainThread } from "node:worker_threads";
-
-import { collectElements, convertReport, encodePath, listArguments, runCall } from "./calls.ts";
+import {
+  collectElements,
+  copyOptions,
+  convertReport,
+  encodePath,
+  listArguments,
+  runCall,
+} from "./calls.ts";
+import { type CheckpointFilter, listCheckpoints } from "./checkpoint-log.ts";
 import { checkOptionNames, checkType, encodeJson } from "./encoding.ts";
 import { runLoader } from "./loader.ts";
 import { bridge, type Handle } from "./native.ts";
@@ -11,6 +17,7 @@ import { iteratePages } from "./paging.ts";
 import { toRow } from "./records.ts";
 import type * as results from "./results.ts";
 import { type ClientScope, Session } from "./session.ts";
+import { encodeWrites } from "./writes.ts";
 
 const MEMORY_ITERATOR_OPTION_NAMES = [
   "owner",
@@ -53,17 +60,13 @@ function createScope(options: options.ClientOptions, isShared: boolean): ClientS
   if (afterAppend !== undefined) {
     checkType("afterAppend", afterAppend, "function");
   }
-  // The native code cannot see a worker's copy of the environment.
-  if (!isMainThread && config === undefined && session === undefined) {
-    settings.databaseUrl ??= process.env["DATABASE_URL"];
-    settings.redisUrl ??= process.env["REDIS_URL"];
-  }
   const json = encodeJson({ ...settings, session, config: config && encodePath(config) });
   return {
     handle: bridge.createClient(json, isShared),
     tenant: undefined,
     owner: null,
     afterAppend,
+    followerSets: [new Set()],
   };
 }
 
@@ -73,7 +76,7 @@ export class Client implements AsyncDisposable {
   readonly #handle: Handle;
   readonly #ownsConnections: boolean;
 
-  /** It validates the options, and connects on first use. */
+  /** It connects on first use, which is also when a missing URL, variable or file is an error. */
   constructor(options: options.ClientOptions = {}) {
     this.#ownsConnections = !(options instanceof DerivedOptions);
     this.#scope = options instanceof DerivedOptions ? options.scope : createScope(options, false);
@@ -86,8 +89,7 @@ export class Client implements AsyncDisposable {
 
   /** A client that shares its connections and local cache with all that have equal options. */
   static fromUrl(options: options.SharedClientOptions = {}): Client {
-    checkType("options", options, "object");
-    const { tenant, ...clientOptions } = options;
+    const { tenant, ...clientOptions } = copyOptions(options);
     const client = Client.#fromScope(createScope(clientOptions, true));
     return "tenant" in options ? client.tenant(tenant as string) : client;
   }
@@ -121,12 +123,26 @@ export class Client implements AsyncDisposable {
 
   #narrowScope(names: { tenant?: string; owner?: string; kind?: string }): Client {
     const handle = bridge.deriveHandle(this.#handle, listArguments(names));
-    return Client.#fromScope({ ...this.#scope, ...names, handle });
+    const followerSets = [new Set<AsyncGenerator>(), ...this.#scope.followerSets] as const;
+    return Client.#fromScope({ ...this.#scope, ...names, handle, followerSets });
   }
 
   /** A handle to a session, which its first write creates. */
   session<Item = unknown>(id: string, options: options.SessionOptions = {}): Session<Item> {
     return new Session(this.#scope, id, options);
+  }
+
+  /** Applies a write to each of up to 100 session ids in one transaction, and returns the cursors. */
+  async writeSessions(
+    writes: Iterable<readonly [string, options.SessionWrite]>,
+    options: options.CallOptions = {},
+  ): Promise<results.Cursor[]> {
+    return await runCall(this.#handle, "write_sessions", { writes: encodeWrites(writes) }, options);
+  }
+
+  /** Yields the checkpoints of one session's log, or of many, newest first. */
+  listCheckpoints(filter: CheckpointFilter): ReturnType<typeof listCheckpoints> {
+    return listCheckpoints(this.#handle, filter);
   }
 
   /** Connects now rather than on first use, and creates the schema if there is none. */
@@ -140,11 +156,12 @@ export class Client implements AsyncDisposable {
   }
 
   /**
-   * Finishes pending cache writes. A client from the constructor then closes its connections, and
-   * drops its local cache and counters; a later call connects again. Any other
-   * shares its connections, and leaves them open.
+   * Ends the followers of this client and of those derived from it, and finishes pending cache
+   * writes. A client from the constructor then closes its connections, and drops its local cache
+   * and counters; a later call connects again. Any other leaves its shared connections open.
    */
   async close(): Promise<void> {
+    await Promise.all(Array.from(this.#scope.followerSets[0], (follower) => follower.return(null)));
     if (bridge.isClientOpen(this.#handle)) {
       await runCall(this.#handle, "close", {});
       if (this.#ownsConnections) {
@@ -240,7 +257,9 @@ export class Client implements AsyncDisposable {
     if (!Array.isArray(collected)) {
       throw new TypeError("memories must be an array or another iterable of memories");
     }
-    const required = { memories: collected.map((memory: object) => listArguments(memory)) };
+    const required = {
+      memories: collected.map((memory: object) => ({ encodedFields: listArguments(memory) })),
+    };
     return await runCall(this.#handle, "remember_many", required, options);
   }
 

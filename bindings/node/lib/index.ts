@@ -2,6 +2,7 @@
 
 import { addon } from "./native.ts";
 
+export type * from "./checkpoint-log.ts";
 export { Client } from "./client.ts";
 export { decodeEntry, encodeJson, Entry, type EntryOptions, type NewEntry } from "./encoding.ts";
 export * from "./errors.ts";
@@ -19,6 +20,7 @@ export type {
   Page,
   Row,
   SessionInfo,
+  Snapshot,
   Stats,
   StoredEntry,
   Tail,

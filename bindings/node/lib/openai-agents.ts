@@ -1,39 +1,32 @@
 // A session store for the OpenAI Agents SDK.
 
-import { createHash } from "node:crypto";
-import { createRequire } from "node:module";
-import { isDeepStrictEqual } from "node:util";
-
-import type * as sdk from "@openai/agents";
 import type {
   AgentInputItem,
+  OpenAIResponsesCompactionArgs,
+  OpenAIResponsesCompactionResult,
+  OpenAIResponsesCompactionSession,
+  OpenAIResponsesCompactionSessionOptions,
+  RunContext,
   SessionHistoryRewriteArgs,
   SessionHistoryRewriteAwareSession,
-  SessionHistoryTransaction,
   SessionHistoryTransactionArgs,
   SessionHistoryTransactionAwareSession,
 } from "@openai/agents";
 
+import { copyOptions } from "./calls.ts";
 import { checkOptionNames } from "./encoding.ts";
+import { Client, ConflictError, decodeEntry, Entry } from "./index.ts";
+import type { Budget, Cursor, Level, OwnerOptions, Session, SharedClientOptions } from "./index.ts";
+import { loadSdk } from "./openai-sdk.ts";
 import {
-  Client,
-  ConflictError,
-  decodeEntry,
-  encodeJson,
-  Entry,
-  HistoryGoneError,
-} from "./index.ts";
-import type {
-  Budget,
-  Cursor,
-  Level,
-  OwnerOptions,
-  Session,
-  SharedClientOptions,
-  StoredEntry,
-} from "./index.ts";
+  applyMutations,
+  applyTransaction,
+  normalizeValue,
+  openReceipts,
+} from "./openai-transactions.ts";
 
 type Item = AgentInputItem;
+type CompactionParameters = Parameters<OpenAIResponsesCompactionSession["runCompaction"]>;
 
 /** With `maxEntries` or `maxTokens`, the model gets a context window. */
 export type AgememSessionOptions = Budget &
@@ -41,76 +34,24 @@ export type AgememSessionOptions = Budget &
     level?: Level | undefined;
     /** Gives each added item's token count, in place of the estimate. */
     countTokens?: ((item: AgentInputItem) => number) | undefined;
+    /** Compacts the history, with these options of `OpenAIResponsesCompactionSession`. */
+    compaction?: Omit<OpenAIResponsesCompactionSessionOptions, "underlyingSession"> | undefined;
   };
 
-/** Shows that a transaction was applied: the hashes of its `operationId` and of its content. */
-interface Receipt {
-  operation: string;
-  content: string;
-}
-
-const OPTION_NAMES = ["owner", "level", "maxEntries", "maxTokens", "countTokens"];
-/** The id of the last entry that a transaction writes is its receipt. */
-const RECEIPT_ID = /^operation:(?<operation>\w{32}):(?<content>\w{32})$/;
-
-/**
- * The SDK's error, from the copy that the application has loaded. Importing a second copy, which has
- * another module format, would install its default trace exporter.
- */
-async function createUserError(message: string): Promise<Error> {
-  const require = createRequire(import.meta.url);
-  const loaded = require.cache[require.resolve("@openai/agents")]?.exports as
-    typeof sdk | undefined;
-  return new (loaded ?? (await import("@openai/agents"))).UserError(message);
-}
-
-function hashText(text: string): string {
-  return createHash("sha256").update(text).digest("hex").slice(0, 32);
-}
-
-/** What a read returns after `value` has been stored. */
-function normalizeValue<Value>(value: Value): Value {
-  return JSON.parse(encodeJson(value)) as Value;
-}
-
-/** The hash does not depend on the order of keys. */
-function hashTransaction(transaction: SessionHistoryTransaction): string {
-  const sortKeys = (_: string, value: unknown): unknown =>
-    typeof value === "object" && value !== null && !Array.isArray(value)
-      ? Object.fromEntries(Object.entries(value).toSorted(([a], [b]) => (a < b ? -1 : 1)))
-      : value;
-  return hashText(JSON.stringify(transaction, sortKeys));
-}
-
-/** The items that a transaction removes, and those that it adds. */
-async function splitTransaction(transaction: SessionHistoryTransaction): Promise<[Item[], Item[]]> {
-  const lists =
-    transaction.type === "append_items"
-      ? [[], transaction.items]
-      : [transaction.expectedSuffix, transaction.replacement];
-  const isKnownType = ["append_items", "replace_suffix"].includes(transaction.type);
-  if (!isKnownType || !lists.every(Array.isArray)) {
-    throw await createUserError(
-      "transaction must be append_items or replace_suffix, with arrays of items",
-    );
-  }
-  return lists as [Item[], Item[]];
-}
-
-/** An entry that stores `entry` again. */
-function copyEntry({ body, id, tokens, pinned }: StoredEntry<Item>): Entry<Item> {
-  return new Entry<Item>(body, { id, tokens, pinned });
-}
+const OPTION_NAMES = ["owner", "level", "maxEntries", "maxTokens", "countTokens", "compaction"];
 
 /** The SDK's `Session`, with its optional atomic methods. */
 export class AgememSession
   implements SessionHistoryTransactionAwareSession, SessionHistoryRewriteAwareSession
 {
+  readonly acceptsRunContext = true;
   /** The agemem session that stores the items. */
   readonly session: Session<AgentInputItem>;
   readonly #client: Client;
   readonly #options: AgememSessionOptions;
-  #isLastCallRead = false;
+  readonly #budget: Budget;
+  /** The history that this object has read or written, now and before its last read. */
+  #knownCursors: [current?: Cursor | undefined, previous?: Cursor | undefined] = [];
 
   constructor(sessionId: string, client: Client, options: AgememSessionOptions = {}) {
     checkOptionNames(options, OPTION_NAMES);
@@ -120,6 +61,7 @@ export class AgememSession
     this.#client = "owner" in options ? client.withOwner(options.owner as string) : client;
     this.session = this.#client.session(sessionId);
     this.#options = options;
+    this.#budget = { maxEntries: options.maxEntries, maxTokens: options.maxTokens };
   }
 
   /** Sessions with equal client options share one client. */
@@ -127,15 +69,11 @@ export class AgememSession
     sessionId: string,
     options: SharedClientOptions & AgememSessionOptions = {},
   ): AgememSession {
-    const { owner, level, maxEntries, maxTokens, countTokens, ...clientOptions } = options;
-    const sessionOptions = {
-      level,
-      maxEntries,
-      maxTokens,
-      countTokens,
-      ...("owner" in options && { owner }),
-    };
-    return new this(sessionId, Client.fromUrl(clientOptions), sessionOptions);
+    const groups = Object.groupBy(Object.entries(copyOptions(options)), ([name]) =>
+      OPTION_NAMES.includes(name) ? "session" : "client",
+    );
+    const client = Client.fromUrl(Object.fromEntries(groups.client ?? []));
+    return new this(sessionId, client, Object.fromEntries(groups.session ?? []));
   }
 
   getSessionId(): Promise<string> {
@@ -143,51 +81,63 @@ export class AgememSession
   }
 
   /** The last `limit` items, or else the context window, or else the whole history. */
-  async getItems(limit?: number): Promise<AgentInputItem[]> {
-    const { maxEntries, maxTokens, level } = this.#options;
-    const options = { limit: limit && Math.max(limit, 0), maxEntries, maxTokens, level };
-    this.#isLastCallRead = true;
-    return await this.session.items(options);
+  async getItems(limit?: number, runContext?: RunContext): Promise<AgentInputItem[]> {
+    const { level } = this.#options;
+    if (limit !== undefined) {
+      return await this.session.items({ limit: limit && Math.max(limit, 0), level });
+    }
+    const isResumed =
+      this.#hasBudget() && Object.keys(runContext?.toJSON().approvals ?? {}).length > 0;
+    const [cursor, items] = isResumed
+      ? await this.#readTurn()
+      : await this.session.itemsWithCursor({ ...this.#budget, level });
+    this.#knownCursors = [cursor, this.#knownCursors[0]];
+    return items;
   }
 
   /** Appends items, all or none. */
   async addItems(items: AgentInputItem[]): Promise<void> {
-    this.#isLastCallRead = false;
     if (items.length > 0) {
-      await this.session.append(this.#toEntries(items));
+      const cursor = await this.session.append(items.map(this.#toEntry));
+      const [known] = this.#knownCursors;
+      const isContiguous =
+        known?.seq === cursor.seq - items.length && [0, cursor.epoch].includes(known.epoch);
+      this.#knownCursors = [isContiguous ? cursor : known];
     }
   }
 
   /** Removes the newest item and returns it. */
   async popItem(): Promise<AgentInputItem | undefined> {
+    this.#knownCursors = [];
     const body = await this.session.pop();
     return body === null ? undefined : (decodeEntry(body) as Item);
   }
 
-  /**
-   * Removes every item, and forgets which transactions were applied.
-   *
-   * The SDK's compaction wrapper takes `getItems()` for the whole history, and then calls this. So
-   * directly after a read, it fails if the history has items outside the window.
-   */
+  /** Removes every item, and forgets which transactions were applied. */
   async clearSession(): Promise<void> {
-    const { maxEntries, maxTokens } = this.#options;
-    if (this.#isLastCallRead && (maxEntries !== undefined || maxTokens !== undefined)) {
-      const window = await this.session.window({ maxEntries, maxTokens });
-      if (window.entries.length < window.cursor.seq) {
-        throw await createUserError(
-          "clearSession() after getItems() would delete items outside the window: compact a " +
-            "session without maxEntries and maxTokens, or call session.session.clear()",
-        );
-      }
+    // That wrapper does not identify itself. It replaces a history by this call and an append, and
+    // so deletes what it has not read.
+    if (new Error().stack?.includes("replaceUnderlyingSessionItems") === true) {
+      const { UserError } = await loadSdk();
+      throw new UserError(
+        "OpenAIResponsesCompactionSession can lose items: pass its options to AgememSession as `compaction`",
+      );
     }
-    await this.#getReceiptSession().erase();
+    this.#knownCursors = [];
     await this.session.clear();
+    await openReceipts(this.#client, this.session.id).erase();
   }
 
-  /** Replaces the history in one transaction. */
+  /** Replaces what the model has received, in one transaction. Other items stay. */
   async replaceHistoryWithCompaction(items: AgentInputItem[]): Promise<void> {
-    await this.session.replace(await this.session.cursor(), this.#toEntries(items));
+    // The runner has just read again, and the model has not received what only that read found.
+    const [current, previous] = this.#knownCursors;
+    this.#knownCursors = [];
+    await this.session.replace(
+      previous ?? current ?? (await this.session.cursor()),
+      items.map(this.#toEntry),
+      this.#budget,
+    );
   }
 
   /** The items as JSON stores them: without undefined members, and with bytes in base64. */
@@ -196,129 +146,99 @@ export class AgememSession
   }
 
   /** Replaces function calls in one transaction. It reads the whole history. */
-  async applyHistoryMutations({ mutations }: SessionHistoryRewriteArgs): Promise<void> {
-    await this.#retryOnConflict(async (cursor, storedEntries) => {
-      const replacements = new Map(
-        mutations
-          .filter((mutation) => mutation.type === "replace_function_call")
-          .map((mutation) => [mutation.callId, this.#toEntries([mutation.replacement])]),
-      );
-      const getCallId = ({ item }: StoredEntry<Item>): string | undefined =>
-        item.type === "function_call" && replacements.has(item.callId) ? item.callId : undefined;
-      const keptCount = storedEntries.findIndex((entry) => getCallId(entry) !== undefined);
-      if (keptCount >= 0) {
-        // The first call with an id takes the replacement, and any later one is removed.
-        const entries = storedEntries.slice(keptCount).flatMap((entry) => {
-          const callId = getCallId(entry);
-          return callId === undefined
-            ? copyEntry(entry)
-            : (replacements.get(callId)?.splice(0) ?? []);
-        });
-        await this.#replaceSuffix(cursor, storedEntries, keptCount, entries);
-      }
-    });
+  async applyHistoryMutations(args: SessionHistoryRewriteArgs): Promise<void> {
+    this.#knownCursors = [];
+    await applyMutations(this.session, args, this.#toEntry);
+  }
+
+  /** Applies a transaction atomically, once for each `operationId`. */
+  async applyHistoryTransaction(args: SessionHistoryTransactionArgs): Promise<void> {
+    this.#knownCursors = [];
+    await applyTransaction(this.#client, this.session, args, this.#toEntry);
   }
 
   /**
-   * Applies a transaction atomically, once for each `operationId`. It reads the whole history.
-   *
-   * The receipt commits with the change, as the id of its last entry. It is then copied to a child
-   * session, where it outlives that entry.
+   * With the option `compaction`, puts a summary in place of the window or the history. The SDK's
+   * wrapper decides and makes the request, on a copy. Items that are appended meanwhile stay.
    */
-  async applyHistoryTransaction(args: SessionHistoryTransactionArgs): Promise<void> {
-    const { operationId } = args;
-    if (typeof operationId !== "string" || operationId.trim() === "") {
-      throw await createUserError("operationId must be a non-empty string");
+  async runCompaction(
+    args?: OpenAIResponsesCompactionArgs,
+    ...[runContext, ownership, modelExchange]: CompactionParameters extends [
+      unknown?,
+      ...infer Rest,
+    ]
+      ? Rest
+      : never
+  ): Promise<OpenAIResponsesCompactionResult | null> {
+    if (this.#options.compaction === undefined || ownership === null) {
+      return null;
     }
-    const transaction = normalizeValue(args.transaction);
-    const [expectedSuffix, addedItems] = await splitTransaction(transaction);
-    const receipt = { operation: hashText(operationId), content: hashTransaction(transaction) };
-    const receiptSession = this.#getReceiptSession();
-
-    await this.#retryOnConflict(async (cursor, storedEntries) => {
-      const copiedReceipts = await receiptSession.items();
-      const entryReceipts = storedEntries.flatMap(
-        (entry) => (RECEIPT_ID.exec(entry.id)?.groups as Receipt | undefined) ?? [],
-      );
-      const stored = [...copiedReceipts, ...entryReceipts].find(
-        ({ operation }) => operation === receipt.operation,
-      );
-      if (stored !== undefined) {
-        if (stored.content !== receipt.content) {
-          throw await createUserError(
-            "operationId was already applied with a different transaction",
-          );
-        }
-        return;
-      }
-      let keptCount = storedEntries.length - expectedSuffix.length;
-      const suffix = storedEntries.slice(Math.max(keptCount, 0)).map((entry) => entry.item);
-      if (!isDeepStrictEqual(suffix, expectedSuffix)) {
-        throw await createUserError(
-          "the history does not end with the transaction's expectedSuffix",
-        );
-      }
-      const entries = this.#toEntries(addedItems);
-      const lastKept = storedEntries[keptCount - 1];
-      if (entries.length === 0 && expectedSuffix.length > 0 && lastKept !== undefined) {
-        // Without a new entry, the last kept one is stored again to carry the receipt.
-        entries.push(copyEntry(lastKept));
-        keptCount -= 1;
-      }
-      const last = entries.pop();
-      if (last !== undefined) {
-        const id = `operation:${receipt.operation}:${receipt.content}`;
-        entries.push(new Entry(last.body, { id, tokens: last.tokens, pinned: last.pinned }));
-      }
-      await this.#replaceSuffix(cursor, storedEntries, keptCount, entries);
+    const { MemorySession, OpenAIResponsesCompactionSession } = await loadSdk();
+    const [cursor, initialItems] = await this.session.itemsWithCursor(this.#budget);
+    const copy = new MemorySession({ initialItems });
+    const wrapper = new OpenAIResponsesCompactionSession({
+      ...this.#options.compaction,
+      underlyingSession: copy,
     });
-    await receiptSession.append([new Entry(receipt, { id: receipt.operation })]);
+    const copyOwnership = ownership && (await wrapper.getItemsWithCompactionOwnership()).ownership;
+    const result = await wrapper.runCompaction(args, runContext, copyOwnership, modelExchange);
+    if (result !== null) {
+      this.#knownCursors = [];
+      await this.session
+        .replace(cursor, (await copy.getItems()).map(this.#toEntry), this.#budget)
+        .catch((error: unknown) => {
+          // The history was cleared or rewritten during the request, which outdates the summary.
+          if (!(error instanceof ConflictError)) {
+            throw error;
+          }
+        });
+    }
+    return result;
   }
 
-  #getReceiptSession(): Session<Receipt> {
-    const { id } = this.session;
-    return this.#client.session(`openai-agents-receipts/${hashText(id)}`, { parent: id });
+  /** With this and the next method, the runner tells `runCompaction` what the model has received. */
+  async getItemsWithCompactionOwnership(
+    runContext?: RunContext,
+  ): Promise<{ items: AgentInputItem[]; ownership: object }> {
+    return { items: await this.getItems(undefined, runContext), ownership: {} };
   }
 
-  #toEntries(items: Item[]): Entry<Item>[] {
-    const { countTokens } = this.#options;
-    return items.map((item) => new Entry<Item>(item, { tokens: countTokens?.(item) }));
+  async addItemsWithCompactionOwnership(items: AgentInputItem[]): Promise<void> {
+    await this.addItems(items);
   }
 
-  /** Runs `changeHistory` on the current history until no other writer interferes. */
-  async #retryOnConflict(
-    changeHistory: (cursor: Cursor, storedEntries: StoredEntry<Item>[]) => Promise<void>,
-  ): Promise<void> {
-    while (true) {
-      try {
-        const cursor = await this.session.cursor();
-        await changeHistory(
-          cursor,
-          await Array.fromAsync(this.session.iterateEntries({ at: cursor })),
-        );
-        return;
-      } catch (error) {
-        if (!(error instanceof ConflictError || error instanceof HistoryGoneError)) {
-          throw error;
+  #hasBudget(): boolean {
+    return Object.values(this.#budget).some((limit) => limit !== undefined);
+  }
+
+  readonly #toEntry = (item: Item): Entry<Item> =>
+    new Entry<Item>(item, { tokens: this.#options.countTokens?.(item) });
+
+  /**
+   * The window at the last user message, and all items since. A run that resumes after an approval
+   * compares its reads before and after an append, so the start must not move within the turn.
+   */
+  async #readTurn(): Promise<[Cursor, Item[]]> {
+    const [at, laterItems] = [await this.session.cursor(), new Array<Item>()];
+    while (laterItems.length < at.seq) {
+      const { entries } = await this.session.page({
+        at,
+        before: at.seq - laterItems.length + 1,
+        limit: 100,
+      });
+      for (const { item, cursor } of entries.toReversed()) {
+        if ("role" in item && item.role === "user") {
+          return [
+            at,
+            [
+              ...(await this.session.items({ ...this.#budget, level: cursor })),
+              ...laterItems.toReversed(),
+            ],
+          ];
         }
+        laterItems.push(item);
       }
     }
-  }
-
-  /** Keeps the first `keptCount` entries of the history at `expected`, and appends `entries`. */
-  async #replaceSuffix(
-    expected: Cursor,
-    storedEntries: StoredEntry<Item>[],
-    keptCount: number,
-    entries: Entry<Item>[],
-  ): Promise<void> {
-    if (keptCount === storedEntries.length) {
-      await this.session.append(entries, { expected });
-      return;
-    }
-    const { backend, sessionId, epoch } = expected;
-    const emptyCursor = { backend, sessionId, seq: 0, rawSha256: "", epoch, chain: "" };
-    const at = storedEntries[keptCount - 1]?.cursor ?? emptyCursor;
-    await this.session.truncate(at, { entries, expected });
+    return [at, laterItems.toReversed()];
   }
 }

@@ -1,18 +1,19 @@
 // The types of arguments. Durations are in seconds.
 
+import type { NewEntry } from "./encoding.ts";
 import type { Cursor, MemoryType } from "./results.ts";
 
 /** Each option may be left out, or be undefined. */
 type Optional<Fields> = { [Name in keyof Fields]?: Fields[Name] | undefined };
 
-/** A cursor, or its JSON text. */
-export type CursorLike = Cursor | string;
+/** A cursor, its `backend`, `sessionId`, `seq` and `rawSha256` alone, or the JSON text of either. */
+export type CursorLike = Cursor | Omit<Cursor, "epoch" | "chain"> | string;
 
 /** `strict` reflects every acknowledged write. `cached` is what Redis holds. */
 export type Freshness = "strict" | "cached";
 
 /** As a level, a cursor reads exactly that state of the history. */
-export type Level = Freshness | Cursor;
+export type Level = Freshness | Exclude<CursorLike, string>;
 
 /** The options of every call that does I/O. */
 export interface CallOptions {
@@ -89,7 +90,37 @@ export interface ConditionalWriteOptions extends CallOptions {
   expected?: CursorLike | undefined;
 }
 
-export interface AppendOptions extends ConditionalWriteOptions {
+export interface EraseOptions extends ConditionalWriteOptions {
+  /** The call fails with ConflictError unless the row has this version, which is 0 for no row. */
+  expectedRowVersion?: number | undefined;
+}
+
+/** An entry's id, or under `expected` its seq. */
+export type EntryKey = string | number;
+
+/** The changes of one session in one transaction. */
+export type SessionWrite<Item = unknown> = Omit<AppendOptions, "signal"> &
+  Optional<{
+    /** Removes this entry and those after it. */
+    fromId: EntryKey;
+    /** Removes those of these entries that exist. */
+    removed: Iterable<EntryKey>;
+    /** Gives entries another body and token count. */
+    updates: Iterable<readonly [EntryKey, NewEntry<Item>]>;
+    /** Appended after those changes. */
+    entries: Iterable<NewEntry<Item>>;
+    /** Fails with IdReusedError in place of skipping a stored entry. */
+    requiresNewIds: boolean;
+    /** As in `client.session`, for `writeSessions`. */
+    parent: string;
+  }>;
+
+/** What `modify` applies. `otherWrites` are for other sessions, in the same transaction. */
+export type Modification<Item = unknown> = SessionWrite<Item> & {
+  otherWrites?: Iterable<readonly [string, SessionWrite]>;
+};
+
+export interface AppendOptions extends EraseOptions {
   /** Stored as the session row in the same transaction, and encoded as an entry is. */
   row?: unknown;
 }

@@ -1,6 +1,6 @@
 // Iterating over a listing, one page at a time.
 
-import { checkType } from "./encoding.ts";
+import { copyOptions } from "./calls.ts";
 
 /** The validated `pageSize` of an iterator. */
 export function getPageSize({ pageSize = 1000 }: { pageSize?: number | undefined }): number {
@@ -16,11 +16,10 @@ export async function* iteratePages<Filter extends { after?: string | undefined 
   readPage: (filter: Omit<Filter, "pageSize">) => Promise<Result[]>,
   getPageToken: (result: Result) => string,
 ): AsyncGenerator<Result, void> {
-  checkType("options", options, "object");
-  if ("limit" in options) {
+  const { pageSize, ...filter } = copyOptions(options);
+  if ("limit" in filter) {
     throw new TypeError("an iterator has no limit: pass pageSize, and leave the loop to stop");
   }
-  const { pageSize, ...filter } = options;
   const limit = getPageSize({ pageSize });
   let after = options.after;
   while (true) {

@@ -69,6 +69,11 @@ export interface Row {
   value: unknown;
 }
 
+/** The newest entries of a session and its row, as they were at one instant. */
+export interface Snapshot<Item = unknown> extends Tail<Item> {
+  row: Row | null;
+}
+
 /** One session of a listing. */
 export interface SessionInfo {
   id: string;

@@ -1,14 +1,20 @@
 // A handle to one session.
 
-import { encodeCursor, listArguments, runCall } from "./calls.ts";
+import { isDeepStrictEqual } from "node:util";
+
+import { copyOptions, encodeCursor, listArguments, runCall } from "./calls.ts";
+import { CheckpointLog } from "./checkpoint-log.ts";
 import { checkOptionNames, checkType, encodeBody, encodeEntries } from "./encoding.ts";
 import type { NewEntry } from "./encoding.ts";
+import { ConflictError } from "./errors.ts";
+import { followEntries, type FollowerSets } from "./following.ts";
 import { bridge, emitWarning, type Handle } from "./native.ts";
 import type * as options from "./options.ts";
 import { getPageSize } from "./paging.ts";
 import { toRow, toStoredEntry } from "./records.ts";
-import type { Cursor, Page, Row, StoredEntry, Tail, Window } from "./results.ts";
+import type { Cursor, Page, Row, Snapshot, StoredEntry, Tail, Window } from "./results.ts";
 import { readAttachment, storeAttachment } from "./templates.ts";
+import { encodeWrite, encodeWrites, enqueueOperation } from "./writes.ts";
 
 /** What a session takes from its client. */
 export interface ClientScope {
@@ -16,6 +22,7 @@ export interface ClientScope {
   readonly tenant: string | undefined;
   readonly owner: string | null;
   readonly afterAppend: options.AfterAppend | undefined;
+  readonly followerSets: FollowerSets;
 }
 
 export function describeError(error: unknown): string {
@@ -86,6 +93,11 @@ export class Session<Item = unknown> {
     return await runCall(this.#handle, "items", {}, options);
   }
 
+  /** As `items`, with the cursor of the history that they end. */
+  async itemsWithCursor(options: options.ItemsOptions = {}): Promise<[Cursor, Item[]]> {
+    return await runCall(this.#handle, "items", { withCursor: true }, options);
+  }
+
   /**
    * Entries with their ids, times and cursors. A page ends with the entry that reaches 8 MiB. Pass
    * its cursor as `at` to read further pages of the same history.
@@ -116,20 +128,13 @@ export class Session<Item = unknown> {
   /**
    * Yields each entry after the cursor `after` once and in order, as it is appended. Without
    * `after`, it starts at the cursor when the iteration does. It throws HistoryGoneError if the
-   * history is rewritten or erased. While it waits, it keeps the process alive: abort `signal`.
+   * history is rewritten or erased. While it waits, it keeps the process alive, until
+   * `return()`, an abort of `signal`, or the client's `close()` ends it.
    */
-  async *follow(
+  follow(
     options: options.CallOptions & { after?: options.CursorLike | undefined } = {},
   ): AsyncGenerator<StoredEntry<Item>, void> {
-    const follower = await runCall<Handle>(this.#handle, "follow", {}, options);
-    try {
-      while (true) {
-        const { signal } = options;
-        yield toStoredEntry(await runCall(follower, "receive_entry", {}, { signal }));
-      }
-    } finally {
-      bridge.releaseHandle(follower);
-    }
+    return followEntries(this.#handle, options, this.#client.followerSets);
   }
 
   /** Removes the newest entry, and returns its bytes for `decodeEntry`. */
@@ -142,21 +147,32 @@ export class Session<Item = unknown> {
     await runCall(this.#handle, "clear", {}, options);
   }
 
-  /** Removes the entries after the cursor `at`, and appends `entries`, in one transaction. */
+  /**
+   * Removes the entries after the cursor `at`, or the entry `fromId` and those after it. In the same
+   * transaction it appends `entries`.
+   */
   async truncate(
-    at: options.CursorLike,
-    options: options.ConditionalWriteOptions & {
-      entries?: Iterable<NewEntry<Item>> | undefined;
-    } = {},
+    at: options.CursorLike | { fromId: string },
+    options: options.AppendOptions & { entries?: Iterable<NewEntry<Item>> | undefined } = {},
   ): Promise<Cursor> {
-    return await runCall(this.#handle, "truncate", { at }, options);
+    const { entries = [], ...otherOptions } = copyOptions(options);
+    const { fromId } = (at ?? {}) as { fromId?: string };
+    const required = {
+      ...(fromId === undefined ? { at: at ?? "" } : { fromId }),
+      entries: encodeEntries(entries),
+      requiresNewIds: true,
+    };
+    return await runCall(this.#handle, "write", required, otherOptions);
   }
 
-  /** Puts entries in place of the history up to the cursor `upto`. Later entries stay. */
+  /**
+   * Puts entries in place of the history up to the cursor `upto`. Later entries stay. With the
+   * `limit` or the budget of a read at `upto`, it replaces only what that read covered.
+   */
   async replace(
     upto: options.CursorLike,
     entries: Iterable<NewEntry<Item>>,
-    options: options.CallOptions = {},
+    options: Omit<options.ItemsOptions, "level"> = {},
   ): Promise<Cursor> {
     return await runCall(
       this.#handle,
@@ -164,6 +180,102 @@ export class Session<Item = unknown> {
       { upto, entries: encodeEntries(entries) },
       options,
     );
+  }
+
+  /** The entry with this id. */
+  async getEntry(id: string, options: options.CallOptions = {}): Promise<StoredEntry<Item> | null> {
+    const entry = await runCall<StoredEntry<Item> | null>(
+      this.#handle,
+      "get_entry",
+      { id },
+      options,
+    );
+    return entry && toStoredEntry(entry);
+  }
+
+  /** Gives an entry another body and token count, or throws NotFoundError. The rest stays. */
+  async updateEntry(
+    id: string,
+    body: NewEntry<Item>,
+    options: options.ConditionalWriteOptions = {},
+  ): Promise<Cursor> {
+    return await runCall(this.#handle, "write", encodeWrite({ updates: [[id, body]] }), options);
+  }
+
+  /** Removes those of these entries that exist. The others keep their ids and times. */
+  async removeEntries(
+    ids: Iterable<string>,
+    options: options.ConditionalWriteOptions = {},
+  ): Promise<Cursor> {
+    return await runCall(this.#handle, "write", { removed: ids }, options);
+  }
+
+  /** Applies all parts of `write` in one transaction. */
+  async write(
+    write: options.SessionWrite<Item>,
+    options: options.CallOptions = {},
+  ): Promise<Cursor> {
+    return await runCall(this.#handle, "write", encodeWrite(write), options);
+  }
+
+  /** The last `limit` entries, or all, and the row, as they were at one instant. */
+  async snapshot(options: Omit<options.TailOptions, "level"> = {}): Promise<Snapshot<Item>> {
+    const snapshot = await runCall<Snapshot<Item>>(this.#handle, "snapshot", {}, options);
+    toRow(snapshot.row);
+    return snapshot;
+  }
+
+  /**
+   * Applies the write that `buildWrite` derives from a snapshot, and returns that snapshot. If another
+   * writer changes the entries or the row first, it starts again.
+   */
+  async modify(
+    buildWrite: (
+      snapshot: Snapshot<Item>,
+    ) => Promise<options.Modification<Item> | undefined> | options.Modification<Item> | undefined,
+    options: Omit<options.TailOptions, "level"> = {},
+  ): Promise<Snapshot<Item>> {
+    const client = bridge.deriveHandle(this.#client.handle, listArguments(this.#scopeOptions));
+    const applyWrite = async (): Promise<Snapshot<Item>> => {
+      while (true) {
+        const snapshot = await this.snapshot(options);
+        const modification = await buildWrite(snapshot);
+        if (modification === undefined) {
+          return snapshot;
+        }
+        const { otherWrites = [], ...write } = modification;
+        const conditions = {
+          expected: snapshot.cursor,
+          expectedRowVersion: snapshot.row?.version ?? 0,
+        };
+        const writes = encodeWrites([
+          [this.id, { ...write, ...conditions, parent: this.parent ?? undefined }],
+          ...otherWrites,
+        ]);
+        try {
+          await runCall(client, "write_sessions", { writes }, { signal: options.signal });
+          return snapshot;
+        } catch (error) {
+          if (
+            !(error instanceof ConflictError) ||
+            isDeepStrictEqual(await this.#readVersions(), conditions)
+          ) {
+            throw error;
+          }
+        }
+      }
+    };
+    return await enqueueOperation(this.id, applyWrite);
+  }
+
+  async #readVersions(): Promise<object> {
+    const { cursor, row } = await this.snapshot({ limit: 0 });
+    return { expected: cursor, expectedRowVersion: row?.version ?? 0 };
+  }
+
+  /** This session as the log of a LangGraph thread. It does no I/O. */
+  openCheckpointLog(): CheckpointLog {
+    return new CheckpointLog(this.#handle);
   }
 
   /**
@@ -188,7 +300,7 @@ export class Session<Item = unknown> {
   }
 
   /** Removes the session and its children from every tier, and returns whether it existed. */
-  async erase(options: options.CallOptions = {}): Promise<boolean> {
+  async erase(options: options.EraseOptions = {}): Promise<boolean> {
     return await runCall(this.#handle, "erase", {}, options);
   }
 

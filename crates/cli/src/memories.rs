@@ -55,11 +55,17 @@ pub(crate) enum Command {
         /// Trust Redis without asking Postgres
         #[arg(long)]
         cached: bool,
+        /// Refuse a memory with another owner or none
+        #[arg(long)]
+        owner: Option<String>,
     },
     /// Remove a memory from both stores
     Forget {
         /// Its id
         id: String,
+        /// Refuse a memory with another owner or none
+        #[arg(long)]
+        owner: Option<String>,
     },
     /// List memories, as JSON Lines
     Memories(FilterArguments),
@@ -126,6 +132,10 @@ impl FilterArguments {
     }
 }
 
+fn narrow_client(client: &Client, owner: Option<String>) -> Result<Client> {
+    Ok(owner.iter().try_fold(client.clone(), |client, owner| client.with_owner(owner))?)
+}
+
 impl Command {
     pub(crate) async fn execute(self, client: &Client, output: &mut dyn Write) -> Result<()> {
         match self {
@@ -145,7 +155,8 @@ impl Command {
                 };
                 writeln!(output, "{}", client.remember(memory).await?.id)?;
             }
-            Self::Recall { ids, json, cached } => {
+            Self::Recall { ids, json, cached, owner } => {
+                let client = narrow_client(client, owner)?;
                 let freshness = if cached { Freshness::Cached } else { Freshness::Strict };
                 let mut missing_ids = Vec::new();
                 for (id, memory) in ids.iter().zip(client.recall_many(&ids, freshness).await?) {
@@ -158,7 +169,7 @@ impl Command {
                 let id_list = missing_ids.join(" or ");
                 ensure!(missing_ids.is_empty(), "there is no memory with the id {id_list}");
             }
-            Self::Forget { id } => match client.forget(&id).await? {
+            Self::Forget { id, owner } => match narrow_client(client, owner)?.forget(&id).await? {
                 true => eprintln!("forgot {id:?}"),
                 false => eprintln!("there is no memory {id:?}"),
             },

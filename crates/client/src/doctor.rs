@@ -85,7 +85,15 @@ impl Report {
             }
         };
         self.add_success("postgres", format!("version {}", settings.server_version));
-        self.add_success("schema", format!("version {}", settings.schema_version));
+        match &settings.missing_functions[..] {
+            [] => self.add_success("schema", format!("version {}", settings.schema_version)),
+            names => self.add_check(
+                "schema",
+                Failed,
+                format!("it lacks the functions {}", names.join(", ")),
+                "Run `agemem migrate` of the newest release in use.",
+            ),
+        }
         if settings.is_read_only {
             self.add_check(
                 "privileges",
@@ -95,7 +103,7 @@ impl Report {
             );
         } else if !settings.missing_privileges.is_empty() {
             let finding = format!("the role lacks {}", settings.missing_privileges.join(", "));
-            let remedy = "Run: GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA agemem TO <user>";
+            let remedy = "Run: GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA agemem TO <user>; GRANT EXECUTE ON ALL ROUTINES IN SCHEMA agemem TO <user>";
             self.add_check("privileges", Failed, finding, remedy);
         } else if let Ok(Some(error)) = store.find_maintenance_error().await {
             let remedy = "Expired memories are not deleted until this error is resolved.";

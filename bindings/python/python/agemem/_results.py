@@ -259,7 +259,7 @@ class StoredCheckpoint(NamedTuple):
 
 
 class ChannelHistory(NamedTuple):
-    """A channel's nearest node among a checkpoint's ancestors, and each later write with its task."""
+    """A channel's nearest node among a checkpoint's ancestors, and the writes since."""
 
     seed: Any
     writes: list[tuple[str, Any]]

@@ -8,7 +8,10 @@ alter table agemem.sessions
     add erased_at timestamptz;
 alter table agemem.memories add kind text collate "C" not null default '';
 
-update agemem.sessions set kind = 'langgraph' where id like 'langgraph/%';
+-- A thread's entries are binary.
+update agemem.sessions s set kind = 'langgraph'
+ where id like 'langgraph/%'
+   and not exists (select from agemem.entries e where e.sid = s.sid and e.seq = 1 and get_byte(e.body, 0) <> 0);
 update agemem.memories set kind = 'langgraph' where id like 'langgraph#%';
 -- A main transcript has a summary as its row, or else exists only as the parent of others.
 update agemem.sessions set kind = 'claude'

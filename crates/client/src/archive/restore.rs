@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::Path;
+use std::time::Duration;
 
 use tokio::sync::mpsc;
 
@@ -15,8 +16,14 @@ const BATCH_ENTRIES: usize = 5000;
 impl Client {
     /// Restores an archive of [`Self::export_owner`] into this tenant, and returns what it added.
     /// The whole file is first validated and compared with what is stored, and any conflict stores
-    /// nothing. What is already stored stays, so an interrupted restore can be run again.
+    /// nothing. What is already stored stays, so an interrupted restore can be run again. An erasure of
+    /// the owner or the tenant ends it with [`Error::HistoryGone`].
     pub async fn import_archive(&self, path: &Path) -> Result<ArchiveCounts> {
+        let started_at = Some(self.shared.store.get_cutoff_time(Duration::ZERO).await?);
+        self.with_scope(Scope { started_at, ..self.scope.clone() }).restore_items(path).await
+    }
+
+    async fn restore_items(&self, path: &Path) -> Result<ArchiveCounts> {
         let stored_lengths = self.compare_archive(path).await?;
         let (mut counts, mut items) = (ArchiveCounts::default(), stream_items(path));
         while let Some(item) = items.recv().await {

@@ -60,6 +60,9 @@ impl LoadedIndex {
 pub(super) fn convert_error(error: LogError, cursor: &Cursor) -> Error {
     match error {
         LogError::Invalid(message) => Error::Invalid(message),
+        LogError::Damaged(cause) => Error::Invalid(format!(
+            "the log of a thread is damaged: {cause}; its cursor is {cursor}"
+        )),
         LogError::TranscriptConflict(message) => {
             Error::Conflict { message, current: cursor.clone() }
         }

@@ -1,6 +1,7 @@
 //! The scope of a client. Every statement and every cached read takes one.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use sha2::{Digest, Sha256};
 
@@ -15,6 +16,9 @@ pub(crate) struct Scope {
     pub(crate) owner: Option<Arc<str>>,
     /// Empty for the default kind.
     pub(crate) kind: Arc<str>,
+    /// When a call of many writes began, on the server's clock. An erasure of the owner or the
+    /// tenant since then ends it.
+    pub(crate) started_at: Option<SystemTime>,
 }
 
 impl Scope {
@@ -62,6 +66,16 @@ impl Scope {
 
     pub(crate) fn qualify_loaded_key(&self, key: &str) -> Result<ScopedId> {
         check_name("key", key)?;
+        let hash = key
+            .strip_prefix("owner:")
+            .and_then(|rest| rest.split_once(':'))
+            .map_or("", |(hash, _)| hash);
+        if self.owner.is_none()
+            && hash.len() == 32
+            && hash.bytes().all(|byte| byte.is_ascii_hexdigit())
+        {
+            return Err(Error::Invalid("a key that starts with owner:<32 hexadecimal digits>: is reserved for owners' scopes".into()));
+        }
         Ok(ScopedId { tenant: self.tenant.clone(), id: (self.format_loaded_prefix() + key).into() })
     }
 }

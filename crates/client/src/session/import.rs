@@ -1,4 +1,4 @@
-//! Importing a JSON Lines transcript, so that the history equals the file.
+//! Importing a transcript, so that the history equals the file.
 
 use std::fs::File;
 use std::io::{BufReader, Read, Seek};
@@ -10,7 +10,7 @@ use super::Session;
 use crate::AppendOptions;
 use crate::error::ensure_valid;
 use crate::jsonl::{self, Line};
-use crate::model::{EntryBatch, NewEntry, PageRange};
+use crate::model::{EntryBatch, PageRange};
 use crate::{Cursor, Error, Result};
 
 /// The bytes of the file, and the entries, that one transaction stores.
@@ -76,7 +76,7 @@ fn read_batches(file: &File) -> Result<mpsc::Receiver<Result<Vec<Line>>>> {
 /// Whether `line` is the stored entry, or what an export writes for it.
 fn is_same_entry(stored: &[u8], line: &[u8]) -> bool {
     stored == line
-        || jsonl::flatten_entry(stored.trim_ascii_end()).eq(line.trim_ascii_end().iter().copied())
+        || jsonl::format_entry(stored).trim_ascii() == jsonl::format_entry(line).trim_ascii()
 }
 
 impl Session {
@@ -89,8 +89,14 @@ impl Session {
         mut report_progress: impl FnMut(u64),
     ) -> Result<Imported> {
         let (mut added_count, mut retry_count) = (0, 0);
+        let (mut session, mut epoch) = (self.clone(), 0);
+        session.target.scope.started_at =
+            Some(self.get_shared().store.get_cutoff_time(std::time::Duration::ZERO).await?);
         loop {
-            match self.import_missing_lines(file, &mut added_count, &mut report_progress).await {
+            match session
+                .import_missing_lines(file, &mut epoch, &mut added_count, &mut report_progress)
+                .await
+            {
                 Err(Error::Conflict { .. }) if retry_count < MAX_CONFLICT_RETRIES => {
                     retry_count += 1
                 }
@@ -105,14 +111,20 @@ impl Session {
         }
     }
 
-    /// Returns the session's cursor and the number of lines.
+    /// Returns the session's cursor and the number of lines. `epoch` is the one that the import has
+    /// seen, or 0: it does not continue after an erasure or a rewrite.
     async fn import_missing_lines(
         &self,
         file: &File,
+        epoch: &mut u64,
         added_count: &mut u64,
         report_progress: &mut impl FnMut(u64),
     ) -> Result<(Cursor, u64)> {
         let mut cursor = self.cursor().await?;
+        if ![0, cursor.position().epoch].contains(epoch) {
+            return Err(Error::HistoryGone);
+        }
+        *epoch = cursor.position().epoch;
         let (mut line_count, mut validated_bytes, mut stored_entries) =
             (0, 0, Vec::new().into_iter());
         let mut batches = read_batches(file)?;
@@ -154,7 +166,7 @@ impl Session {
             for line in lines? {
                 (seq, end_offset) = (seq + 1, line.end_offset);
                 if missing_seqs.contains(&seq) {
-                    batch.push_entry(NewEntry::new(line.body));
+                    batch.push_entry(line.into_entry());
                 }
             }
             if let entry_count @ 1.. = batch.bodies.len() as u64 {
@@ -164,7 +176,7 @@ impl Session {
                         AppendOptions { expected: Some(cursor), ..AppendOptions::default() },
                     )
                     .await?;
-                *added_count += entry_count;
+                (*epoch, *added_count) = (cursor.position().epoch, *added_count + entry_count);
             }
             report_progress(validated_bytes + end_offset.min(validated_bytes));
         }

@@ -163,6 +163,10 @@ impl Session {
     pub async fn set_owner(&self, owner: &str) -> Result<Self> {
         let _timer = self.get_shared().metrics.start_timer(Operation::Rewrite);
         self.target.scope.check_spans_owners("set_owner")?;
+        crate::error::ensure_valid!(
+            self.target.parent.is_none(),
+            "a child moves with its root: call set_owner on a handle without parent"
+        );
         let transferred = self.clone().with_owner(owner)?;
         let purges = self.get_shared().store.set_session_owner(&self.target, owner).await?;
         self.complete_erasure(&purges).await;

@@ -11,6 +11,7 @@ pub(crate) struct ServerSettings {
     pub(crate) is_read_only: bool,
     /// The privileges that the role lacks, such as `insert on entries`.
     pub(crate) missing_privileges: Vec<String>,
+    pub(crate) missing_functions: Vec<String>,
 }
 
 impl Store {
@@ -41,14 +42,21 @@ impl Store {
                   from pg_class c, unnest(array['select', 'insert', 'update', 'delete']) privilege
                  where c.relnamespace = 'agemem'::regnamespace and c.relkind = 'r'
                    and c.relname not in ('migrations', 'schema_info') and not has_table_privilege(c.oid, privilege)
-                 order by c.relname)";
-        let row = self.run_unscoped(SQL, &[]).await?.swap_remove(0);
+                 order by c.relname) || array(
+                select 'execute on functions' from pg_proc p
+                 where p.pronamespace = 'agemem'::regnamespace and not has_function_privilege(p.oid, 'execute') limit 1), array(
+                select unnest($1) except select p.proname::text from pg_proc p where p.pronamespace = 'agemem'::regnamespace)";
+        let row = self
+            .run_unscoped(SQL, params![schema::list_function_names() => TEXT_ARRAY])
+            .await?
+            .swap_remove(0);
         Ok(Ok(ServerSettings {
             server_version: row.get(0),
             schema_version: row.get(1),
             isolation_level: row.get(2),
             is_read_only: row.get(3),
             missing_privileges: row.get(4),
+            missing_functions: row.get(5),
         }))
     }
 }

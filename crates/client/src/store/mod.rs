@@ -91,31 +91,28 @@ impl Store {
     pub(crate) async fn ensure_schema(&self) -> Result<()> {
         match self.has_connected() {
             true => Ok(()),
-            false => {
-                Box::pin(self.upgrade_schema(|status| match status {
-                    SchemaStatus::RequiresLockout(_) => Err(Error::Database(format!(
-                        "the schema has {status}: stop those, and run `agemem migrate`"
-                    ))),
-                    _ => Ok(()),
-                }))
-                .await
-            }
+            false => Box::pin(self.upgrade_schema()).await,
         }
     }
 
+    /// Applies every migration, and installs the functions again, which repairs them.
     pub(crate) async fn migrate_schema(&self) -> Result<()> {
-        self.upgrade_schema(|_| Ok(())).await
+        let mut guard = self.pool.checkout_connection().await?;
+        schema::migrate_schema(guard.get_connection(), self.pool.statement_timeout, true).await
     }
 
     /// Each caller connects by itself, so that during an outage none waits for the timeouts of the
     /// others.
-    async fn upgrade_schema(&self, check_status: fn(SchemaStatus) -> Result<()>) -> Result<()> {
+    async fn upgrade_schema(&self) -> Result<()> {
         let (mut guard, limit) =
             (self.pool.checkout_connection().await?, self.pool.statement_timeout);
         let status = schema::read_status(guard.get_connection(), limit).await?;
-        if status != SchemaStatus::Current {
-            check_status(status)?;
-            let migration = schema::migrate_schema(guard.get_connection(), limit);
+        if let SchemaStatus::RequiresLockout(_) = status {
+            return Err(Error::Database(format!(
+                "the schema has {status}: stop those, and run `agemem migrate`"
+            )));
+        } else if status != SchemaStatus::Current {
+            let migration = schema::migrate_schema(guard.get_connection(), limit, false);
             self.schema_ready.get_or_try_init(|| migration).await?;
         }
         let _ = self.schema_ready.set(());
@@ -182,8 +179,8 @@ impl Store {
         debug_assert!(sql.text.contains("$1,") && sql.text.contains("$2"), "it omits the scope");
         self.ensure_schema().await?;
         let (tenant, owner, data_kind) = (&*scope.tenant, scope.owner.as_deref(), &*scope.kind);
+        let mut sent_at = scope.started_at.unwrap_or_else(|| *self.server_time.lock());
         loop {
-            let sent_at = *self.server_time.lock();
             let scope_params: [(&(dyn ToSql + Sync), _); _] = [
                 (&tenant, Type::TEXT),
                 (&owner, Type::TEXT),
@@ -197,7 +194,16 @@ impl Store {
             };
             match result.as_ref().err().and_then(error::parse_fence_time) {
                 Some(microseconds) => {
-                    *self.server_time.lock() = UNIX_EPOCH + Duration::from_micros(microseconds)
+                    sent_at = UNIX_EPOCH + Duration::from_micros(microseconds);
+                    *self.server_time.lock() = sent_at;
+                    if let Some(started_at) = scope.started_at {
+                        const SQL: &str = "select (agemem.get_erased_at(array[agemem.hash_scope($1, $2), agemem.hash_scope($1, null)]) > $3) is true";
+                        let params =
+                            params![tenant => TEXT, owner => TEXT, started_at => TIMESTAMPTZ];
+                        if Box::pin(self.run_unscoped(SQL, params)).await?[0].get(0) {
+                            return Err(Error::HistoryGone);
+                        }
+                    }
                 }
                 None => return Ok(result?),
             }

@@ -16,13 +16,8 @@ const MIGRATIONS: [(i32, bool, &str); 3] = [
     (5, true, include_str!("../../sql/migrations/0005_kinds_erasure_fences.sql")),
 ];
 
-/// `create or replace` would keep a function whose parameters have changed. Without `cascade`, an
-/// application's view on a function makes this fail, and is not dropped.
-const DROP_FUNCTIONS: &str = "do $$ declare signatures text := (select string_agg(oid::regprocedure::text, ', ') \
-    from pg_proc where pronamespace = 'agemem'::regnamespace); \
-    begin if signatures is not null then execute 'drop routine ' || signatures; end if; end $$;";
-
 const FUNCTIONS: &str = concat!(
+    include_str!("../../sql/drop_functions.sql"),
     include_str!("../../sql/functions/common.sql"),
     include_str!("../../sql/functions/scope.sql"),
     include_str!("../../sql/functions/validation.sql"),
@@ -34,6 +29,7 @@ const FUNCTIONS: &str = concat!(
     include_str!("../../sql/functions/memories.sql"),
     include_str!("../../sql/functions/search.sql"),
     include_str!("../../sql/functions/erase.sql"),
+    include_str!("../../sql/restore_privileges.sql"),
 );
 
 /// The schema version that this client creates.
@@ -47,6 +43,8 @@ struct SchemaState {
     version: i32,
     /// Whether the functions are this client's, or those of a newer client.
     has_current_functions: bool,
+    /// Whether they are those of a newer client, which must stay.
+    is_newer: bool,
 }
 
 /// Fails if the schema requires a newer client. It takes no lock and no right to create.
@@ -60,7 +58,7 @@ async fn read_state(connection: &mut Connection, limit: Duration) -> Result<Sche
         0 => Ok(SchemaState::default()),
         1 => {
             let version = connection.run_query(VERSION, &[], limit).await?[0].get(0);
-            Ok(SchemaState { version, has_current_functions: false })
+            Ok(SchemaState { version, ..SchemaState::default() })
         }
         _ => {
             let rows = connection.run_query(INFO, &[], limit).await?;
@@ -78,6 +76,7 @@ async fn read_state(connection: &mut Connection, limit: Duration) -> Result<Sche
             let is_newer = functions_version > VERSION_NUMBER || version > SCHEMA_VERSION;
             Ok(SchemaState {
                 version,
+                is_newer,
                 has_current_functions: is_newer || info.get::<_, &str>(3) == *FUNCTIONS_HASH,
             })
         }
@@ -114,7 +113,11 @@ pub(super) async fn read_status(
 
 /// Applies the missing migrations and the functions in one transaction. Clients that start at the
 /// same time take turns.
-pub(super) async fn migrate_schema(connection: &mut Connection, limit: Duration) -> Result<()> {
+pub(super) async fn migrate_schema(
+    connection: &mut Connection,
+    limit: Duration,
+    reinstalls_functions: bool,
+) -> Result<()> {
     const BEGIN: &str = "begin isolation level read committed; set local statement_timeout = 0; \
         set local standard_conforming_strings = on; \
         select pg_advisory_xact_lock(hashtext('agemem.migrations'))";
@@ -122,13 +125,25 @@ pub(super) async fn migrate_schema(connection: &mut Connection, limit: Duration)
     // If the transaction is left open, closing the connection rolls it back.
     connection.disable_reuse();
     connection.run_script(BEGIN, bulk_limit).await?;
-    let script = build_script(&read_state(connection, limit).await?);
+    let mut state = read_state(connection, limit).await?;
+    state.has_current_functions &= state.is_newer || !reinstalls_functions;
+    let script = build_script(&state);
     connection.run_script(&script, bulk_limit).await.map_err(|failure| match Error::from(failure) {
+        Error::Database(cause) if cause.starts_with("first drop") => Error::Database(format!("cannot migrate the schema: {cause}")),
         Error::Database(cause) | Error::Invalid(cause) => Error::Database(format!(
             "cannot migrate the schema ({cause}): run `agemem migrate` as a role that owns it or may create it"
         )),
         error => error,
     })
+}
+
+/// The names of this client's functions.
+pub(super) fn list_function_names() -> Vec<&'static str> {
+    FUNCTIONS
+        .split("create function agemem.")
+        .skip(1)
+        .filter_map(|rest| rest.split('(').next())
+        .collect()
 }
 
 fn build_script(state: &SchemaState) -> String {
@@ -144,7 +159,7 @@ fn build_script(state: &SchemaState) -> String {
         let hash = &*FUNCTIONS_HASH;
         let _ = write!(
             script,
-            "{DROP_FUNCTIONS}{FUNCTIONS}; update agemem.schema_info set functions_version = {VERSION_NUMBER}, functions_hash = '{hash}';"
+            "{FUNCTIONS}; update agemem.schema_info set functions_version = {VERSION_NUMBER}, functions_hash = '{hash}';"
         );
     }
     script + "commit"

@@ -74,7 +74,7 @@ impl DefinitionSource for Definitions {
 }
 
 pub(super) fn report_damaged_value() -> LogError {
-    LogError::from_damage("a value refers to a definition that is missing or of another type")
+    LogError::Damaged("a value refers to a definition that is missing or of another type")
 }
 
 pub(super) trait DefinitionSource {

@@ -87,7 +87,7 @@ impl ThreadIndex {
         let (key, payload) = RecordParser { record, segment_start, definitions }.parse_record()?;
         if offset != self.segment_length || (offset == 0) != matches!(payload, Payload::Segment(_))
         {
-            return Err(LogError::from_damage("its session was rewritten outside the saver"));
+            return Err(LogError::Damaged("its session was rewritten outside the saver"));
         }
         match payload {
             Payload::Segment(earlier_keys) => {

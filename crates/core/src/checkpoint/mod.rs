@@ -23,18 +23,14 @@ pub use writer::RecordWriter;
 pub enum LogError {
     /// The answer may be in a segment that the index has not loaded.
     NotLoaded,
-    /// An argument is not valid, or the stored log is damaged.
+    /// An argument is not valid.
     Invalid(String),
+    /// The stored records are not valid.
+    Damaged(&'static str),
     /// Another writer has appended to a transcript.
     TranscriptConflict(String),
     /// No stored checkpoint has the versions of these channels, whose values were omitted.
     MissingValues(Vec<String>),
-}
-
-impl LogError {
-    fn from_damage(cause: &str) -> Self {
-        Self::Invalid(format!("the log of this thread is damaged: {cause}"))
-    }
 }
 
 type Result<T> = std::result::Result<T, LogError>;

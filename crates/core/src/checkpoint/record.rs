@@ -74,7 +74,7 @@ pub(super) fn find_value<'a, T>(pairs: &'a [(String, T)], name: &str) -> Option<
 }
 
 fn report_foreign_entry() -> LogError {
-    LogError::from_damage("its session holds an entry that is not a saver record")
+    LogError::Damaged("its session holds an entry that is not a saver record")
 }
 
 fn unpack_value(mut bytes: &[u8]) -> Option<ValueRef<'_>> {

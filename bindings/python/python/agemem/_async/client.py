@@ -63,7 +63,7 @@ class AsyncClient(BaseClient):
         await run_call(self._handle, "close")
 
     async def write_sessions(self, writes: Mapping[str, SessionWrite]) -> list[Cursor]:
-        """Applies a write to each of up to 100 session ids in one transaction, and returns the cursors."""
+        """Applies a write to each of up to 100 session ids, in one transaction."""
         encoded = [
             {"id": id, "parent": write.parent, **encode_write(write)}
             for id, write in writes.items()

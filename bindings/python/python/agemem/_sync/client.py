@@ -64,7 +64,7 @@ class Client(BaseClient):
         run_call(self._handle, "close")
 
     def write_sessions(self, writes: Mapping[str, SessionWrite]) -> list[Cursor]:
-        """Applies a write to each of up to 100 session ids in one transaction, and returns the cursors."""
+        """Applies a write to each of up to 100 session ids, in one transaction."""
         encoded = [
             {"id": id, "parent": write.parent, **encode_write(write)}
             for id, write in writes.items()

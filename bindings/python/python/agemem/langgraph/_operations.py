@@ -105,6 +105,9 @@ class Operations:
         stored, position = await resolve_result(
             log.get_checkpoint(namespace, _get_checkpoint_id(config))
         )
+        if position.cursor.seq == 0 and get_configurable(config).get(DURABILITY_KEY) == "exit":
+            # The run writes only at its end, and must then find out whether the thread was erased.
+            position = (await resolve_result(log.put_writes(namespace=namespace, id=""))).position
         codec = self._get_codec(log, find_run(config, thread_id) if namespace else None, position)
         start_run(config, thread_id, codec, position.cursor.epoch, stored and stored.id)
         result = stored and _records.decode_tuple(
@@ -323,6 +326,8 @@ class Operations:
             Codec(self.serde),
             dict[tuple[str, str], int](),
         )
+        if self.owner_key != "agemem_owner" and log.session.owner is None:
+            raise InvalidError("with owner_key, import_thread requires a saver that has owner=")
         # A value that is stored keeps its blob.
         if latest := (await resolve_result(log.get_checkpoint("", None)))[0]:
             _records.decode_tuple(codec, {}, latest)
