@@ -39,6 +39,18 @@ test("an owner or tenant of undefined or null is a TypeError", async (t) => {
   }
 });
 
+test("a scope that is a getter applies, and one that is a promise is a TypeError", async (t) => {
+  const client = createClient(t);
+  await client.remember("text", { owner: "ada" });
+  class Context {
+    get owner() {
+      return "bob";
+    }
+  }
+  assert.deepEqual(await Array.fromAsync(client.iterateMemories(new Context())), []);
+  await assert.rejects(client.memories(bypassTypes(Promise.resolve({ owner: "bob" }))), TypeError);
+});
+
 test("withOwner narrows every call, and setMemoryOwner transfers", async (t) => {
   const client = createClient(t);
   const [ada, bob] = [client.withOwner("ada"), client.withOwner("bob")];

@@ -1,5 +1,6 @@
 """Graphs, serializers and comparisons that the tests of the LangGraph saver share."""
 
+import itertools
 import os
 import pickle
 from typing import Annotated
@@ -7,6 +8,7 @@ from typing import Annotated
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.channels.delta import DeltaChannel
 from langgraph.channels.transcript import TranscriptChannel
+from langgraph.checkpoint.conformance.test_utils import generate_checkpoint
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, StateGraph, add_messages
@@ -15,6 +17,8 @@ from typing_extensions import TypedDict
 import agemem
 
 CONFIG = {"configurable": {"thread_id": "thread"}}
+ROOT_CONFIG = {"configurable": {"thread_id": "thread", "checkpoint_ns": ""}}
+versions = itertools.count(1)
 
 
 def reduce_messages(messages, updates):
@@ -109,3 +113,15 @@ def describe_history(graph, config=CONFIG):
         }
         for snapshot in snapshots
     ]
+
+
+def put_value(saver, value, parent_config=ROOT_CONFIG, checkpoint_id=None):
+    new_versions = {"value": next(versions)}
+    checkpoint = generate_checkpoint(
+        checkpoint_id=checkpoint_id, channel_values={"value": value}, channel_versions=new_versions
+    )
+    return saver.put(parent_config, checkpoint, {}, new_versions)
+
+
+def get_value(saver, config=CONFIG):
+    return saver.get_tuple(config).checkpoint["channel_values"]["value"]

@@ -16,13 +16,13 @@ from helpers import lock_session, wait_for_value
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 from langgraph.checkpoint.base import TranscriptConflictError
 from langgraph.checkpoint.conformance import checkpointer_test, validate
-from langgraph.checkpoint.conformance.test_utils import generate_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.serde.types import _TranscriptEntry, _TranscriptRef, _TranscriptWrite
 from langgraph_helpers import (
     CHANNELS,
     CONFIG,
+    ROOT_CONFIG,
     CountingSerializer,
     PickleSerializer,
     create_chat_graph,
@@ -30,15 +30,15 @@ from langgraph_helpers import (
     create_encrypting_serializer,
     create_input,
     describe_history,
+    get_value,
+    put_value,
     read_stored_bytes,
     run_turns,
+    versions,
 )
 
 import agemem
 from agemem.langgraph import AgememSaver, _operations
-
-ROOT_CONFIG = {"configurable": {"thread_id": "thread", "checkpoint_ns": ""}}
-versions = itertools.count(1)
 
 
 class Color(str, enum.Enum):
@@ -52,18 +52,6 @@ class Point:
 
 class Document(pydantic.BaseModel):
     data: Any
-
-
-def put_value(saver, value, parent_config=ROOT_CONFIG, checkpoint_id=None):
-    new_versions = {"value": next(versions)}
-    checkpoint = generate_checkpoint(
-        checkpoint_id=checkpoint_id, channel_values={"value": value}, channel_versions=new_versions
-    )
-    return saver.put(parent_config, checkpoint, {}, new_versions)
-
-
-def get_value(saver, config=CONFIG):
-    return saver.get_tuple(config).checkpoint["channel_values"]["value"]
 
 
 @pytest.mark.parametrize("variant", ["default", "no_caches", "encrypted", "small_segments"])

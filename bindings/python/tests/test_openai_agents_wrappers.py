@@ -4,7 +4,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from agents import Agent, RunConfig, Runner, function_tool
+from agents import Agent, Runner, function_tool
 from agents.extensions.memory import EncryptedSession
 from agents.memory import OpenAIResponsesCompactionSession
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
@@ -196,7 +196,8 @@ async def test_append_during_compaction_request_is_kept(client, compactor, optio
     compactor.on_request = lambda: AgememSession("s", client).add_items([late_item])
     await (run_turn(session, "hi") if is_automatic else session.run_compaction({"force": True}))
     history = await read_history(client)
-    assert (len(compactor.requests), history[:80], history[-1]) == (1, items, late_item)
+    assert (len(compactor.requests), history[-2:]) == (1, [compactor.get_summary(), late_item])
+    assert (history[:-2] + compactor.list_summarized_items())[:80] == items
 
 
 async def test_compaction_does_not_bypass_subclass(client, compactor):
@@ -252,29 +253,32 @@ async def test_encrypted_pop_validates_item_appended_after_its_read(client):
     assert client.session("s").cursor().seq == 3
 
 
-@pytest.mark.parametrize("reader", ["runner", "runner_with_callback", "get_items"])
-async def test_encrypted_window_has_no_orphan_output(client, reader):
-    for max_entries in range(2, 10):
-        session = encrypt_session(AgememSession(f"s{max_entries}", client, max_entries=max_entries))
-        for index in range(7):
-            call_id = {"call_id": f"call {index}"}
-            await session.add_items([{"role": "user", "content": "Rain?"}])
-            await session.add_items(
-                [
-                    {"type": "function_call", "name": "get_weather", "arguments": "{}", **call_id},
-                    {"type": "function_call_output", "output": "rain", **call_id},
-                ]
-            )
-            await session.add_items([{"role": "assistant", "content": "Yes."}])
-        if reader == "get_items":
-            window = await session.get_items()
-        else:
-            callback = None if reader == "runner" else lambda history, new: history + new
-            config = RunConfig(session_input_callback=callback)
-            window = (await run_turn(session, "question", run_config=config))[:-1]
-        call_ids, output_ids = (
-            [item["call_id"] for item in window if item.get("type") == item_type]
-            for item_type in ("function_call", "function_call_output")
+@pytest.mark.parametrize("is_compacted", [False, True])
+async def test_encrypted_window_equals_the_plain_one(client, compactor, is_compacted):
+    for max_entries in range(2, 12):
+        plain, store = (
+            AgememSession(f"{name}{max_entries}", client, max_entries=max_entries) for name in "pe"
         )
-        assert call_ids == output_ids
-        assert 1 <= len(window) <= max_entries + 1
+        encrypted = encrypt_session(wrap_session(store, compactor) if is_compacted else store)
+        for session in (plain, encrypted):
+            await session.add_items([{"role": "system", "content": "Be brief"}])
+            for index in range(7):
+                call_id = {"call_id": f"call {index}"}
+                await session.add_items(
+                    [
+                        {"role": "user", "content": "Rain?"},
+                        {
+                            "type": "function_call",
+                            "name": "get_weather",
+                            "arguments": "{}",
+                            **call_id,
+                        },
+                        {"type": "function_call_output", "output": "rain", **call_id},
+                        {"role": "assistant", "content": "Yes."},
+                    ]
+                )
+        assert await encrypted.get_items() == await plain.get_items()
+        assert not any(
+            word in b"".join(client.session(store.session_id).tail().entries)
+            for word in (b"Rain?", b"get_weather", b"Be brief")
+        )

@@ -125,3 +125,16 @@ async def test_cancelled_append_is_not_stored_after_an_erasure(async_client):
         await (session.erase() if index % 2 else session.clear())
         await asyncio.sleep(0.002)
         assert await session.items() == []
+
+
+def test_first_run_that_writes_at_its_end_does_not_survive_an_erasure(client):
+    def erase_and_reply(state):
+        client.erase_owner("ada")
+        return add_reply(state)
+
+    saver = AgememSaver(client, owner="ada")
+    with pytest.raises(agemem.HistoryGoneError):
+        create_chat_graph(saver, node=erase_and_reply).invoke(
+            create_input(0), CONFIG, durability="exit"
+        )
+    assert saver.client.sessions() == []

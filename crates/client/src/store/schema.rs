@@ -100,7 +100,7 @@ pub(super) async fn read_status(
     connection: &mut Connection,
     limit: Duration,
 ) -> Result<SchemaStatus> {
-    let SchemaState { version, has_current_functions } = read_state(connection, limit).await?;
+    let SchemaState { version, has_current_functions, .. } = read_state(connection, limit).await?;
     Ok(match version {
         0 => SchemaStatus::Missing,
         _ if MIGRATIONS.iter().any(|(next, locks_out, _)| *next > version && *locks_out) => {

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use agemem_client::binding::{Arguments, Receiver, Value, list_calls};
+use agemem_client::checkpoint::Blob;
 use agemem_client::{
     Client, Cursor, Error, Freshness, Level, LoadPolicy, NewEntry, NewMemory, Result,
 };
@@ -16,11 +17,16 @@ const ID_MARKER: &str = "private";
 /// In every value that another scope holds.
 const VALUE_MARKER: &str = "secret";
 const SESSION_ID: &str = "private-session";
+const LOG_ID: &str = "private-log";
 const MEMORY_ID: &str = "private/memory";
 
 /// The calls that an owner's scope refuses whatever their arguments are.
 const TENANT_CALLS: [&str; 6] =
     ["migrate_schema", "health", "list_tenants", "erase_tenant", "set_owner", "set_memory_owner"];
+
+fn build_checkpoint(id: &str) -> serde_json::Value {
+    json!({"namespace": "", "id": id, "body": "", "metadata": ""})
+}
 
 /// Each set of arguments with which the call aims at the stored data. A new call must be added here.
 fn list_arguments(
@@ -51,8 +57,31 @@ fn list_arguments(
         ("session", "cursor" | "pop" | "clear" | "erase") => json!([{}]),
         ("session", "page") => json!([{}, {"at": cursor}]),
         ("session", "follow") => json!([{}, {"after": cursor}]),
-        ("session", "truncate") => json!([{"at": cursor, "entries": ["9"]}]),
-        ("session", "replace") => json!([{"upto": cursor, "entries": ["9"]}]),
+        ("session", "get_entry") => json!([{"id": "first"}]),
+        ("session", "snapshot") => json!([{}, {"limit": 0}]),
+        ("session", "write") => json!([
+            {"updated": ["first"], "updates": ["9"]}, {"removed": ["missing"]}, {"row": "9"}, {"from_id": "first", "entries": ["9"]}
+        ]),
+        ("session", "replace") => {
+            json!([{"upto": cursor, "entries": ["9"], "limit": 0}, {"upto": cursor, "entries": ["9"]}])
+        }
+        ("session", "get_checkpoint") => json!([{"namespace": ""}]),
+        ("session", "get_transcript") => json!([{"namespace": "", "id": "t", "head": 0}]),
+        ("session", "get_channel_histories") => json!([{"namespace": "", "channels": ["c"]}]),
+        ("session", "list_checkpoint_metadata") => json!([{}]),
+        ("session", "put_checkpoint") => json!([{"checkpoint": build_checkpoint("9")}]),
+        ("session", "put_writes") => json!([{"namespace": "", "id": "1"}]),
+        ("session", "import_checkpoints") => json!([{"checkpoints": [build_checkpoint("9")]}]),
+        ("session", "import_transcript") => json!([{"namespace": "", "id": "t"}]),
+        ("session", "prune_checkpoints") => json!([{"delta_channels": []}]),
+        ("session", "remove_runs") => {
+            json!([{"run_ids": [], "checkpoint_ids": ["1"], "delta_channels": []}])
+        }
+        ("client", "list_checkpoints") => json!([{"session_id": LOG_ID}, {"prefix": LOG_ID}]),
+        ("client", "write_sessions") => json!([
+            {"writes": [{"id": SESSION_ID, "removed": ["first"]}, {"id": "own", "entries": ["9"]}]},
+            {"writes": [{"id": "own-child", "parent": SESSION_ID, "entries": ["9"]}]}
+        ]),
         ("session", "fork") => json!([{"new_id": "copy"}]),
         ("session", "set_owner") => json!([{"owner": "bob"}]),
         ("session", "import_file") => json!([{"path": directory.join("lines")}]),
@@ -95,6 +124,7 @@ fn list_arguments(
         // A cache client has no scope. The others act only on what the call that made them returned.
         ("cache", "health" | "get_value" | "set_value" | "extend_ttl")
         | ("follower", "receive_entry")
+        | ("listing", "read_page")
         | ("ticket", "complete_load" | "fail_load" | "abandon_load") => json!([]),
         _ => panic!("add the call {receiver}.{name} to list_arguments"),
     };
@@ -108,14 +138,20 @@ fn to_fields(object: &serde_json::Value) -> Vec<(String, Value)> {
 
 fn to_value(name: &str, value: &serde_json::Value) -> Value {
     match value {
-        serde_json::Value::Array(entries) if name == "entries" => Value::NewEntries(
-            entries.iter().map(|entry| NewEntry::new(entry.as_str().unwrap().to_owned())).collect(),
-        ),
+        serde_json::Value::Array(entries) if ["entries", "updates"].contains(&name) => {
+            Value::NewEntries(
+                entries
+                    .iter()
+                    .map(|entry| NewEntry::new(entry.as_str().unwrap().to_owned()))
+                    .collect(),
+            )
+        }
         serde_json::Value::Array(values) => {
             Value::List(values.iter().map(|value| to_value("", value)).collect())
         }
         serde_json::Value::Object(_) => Value::Fields(to_fields(value)),
         serde_json::Value::Number(number) => Value::Integer(number.as_i64().unwrap()),
+        _ if ["body", "metadata"].contains(&name) => Value::Blob(Blob::new("", VALUE_MARKER)),
         _ => Value::Text(value.as_str().unwrap().into()),
     }
 }
@@ -138,6 +174,13 @@ async fn run_call(
     arguments: &serde_json::Value,
 ) -> Result<String> {
     let receiver = match receiver {
+        "session"
+            if ["checkpoint", "transcript", "histories", "put_writes", "runs"]
+                .iter()
+                .any(|part| name.contains(part)) =>
+        {
+            Receiver::Session(client.session(LOG_ID)?)
+        }
         "session" => Receiver::Session(client.session(SESSION_ID)?),
         _ => Receiver::Client(client.clone()),
     };
@@ -151,6 +194,9 @@ async fn run_call(
             let entry = follower.prepare_call("receive_entry", Arguments::default()).unwrap();
             Ok(render_value(&entry.await?))
         }
+        Value::Receiver(listing @ Receiver::Listing(_)) => Ok(render_value(
+            &listing.prepare_call("read_page", Arguments::default()).unwrap().await?,
+        )),
         value => Ok(render_value(&value)),
     }
 }
@@ -164,7 +210,10 @@ async fn load_value(client: &Client, value: &'static str) -> bytes::Bytes {
 /// Stores a value of each type in every tier, and returns the cursor after the first entry.
 async fn store_data(client: &Client, directory: &Path) -> Cursor {
     let (session, value) = (client.session(SESSION_ID).unwrap(), format!("\"{VALUE_MARKER}\""));
-    let cursor = session.append([&value]).await.unwrap();
+    let cursor = session.append([NewEntry::from(&value).with_id("first")]).await.unwrap();
+    run_call(client, ("session", "put_checkpoint"), &json!({"checkpoint": build_checkpoint("1")}))
+        .await
+        .unwrap();
     let last_cursor = session.append([&value]).await.unwrap();
     session.set_row(value.as_bytes(), None).await.unwrap();
     session.tail(9, Level::Strict).await.unwrap();

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use agemem_client::Level::Strict;
-use agemem_client::{Client, LoadPolicy, NewEntry, Origin};
+use agemem_client::{Client, Error, LoadPolicy, NewEntry, Origin};
 use agemem_testkit::ProxyMode;
 use futures_util::FutureExt;
 
@@ -84,4 +84,30 @@ async fn erasure_that_cannot_reach_redis_is_final_when_it_returns() {
         run_erasure(&eraser, name).await;
         assert_eq!(load_value().await, Origin::Loader, "{name}");
     }
+}
+
+#[tokio::test]
+async fn import_and_restore_end_at_an_erasure() {
+    let (stores, directory) = (Stores::new(), tempfile::tempdir().unwrap());
+    let (client, eraser) = (stores.connect_client().await, stores.connect_client().await);
+    let (ada, path) = (client.with_owner("ada").unwrap(), directory.path().join("file"));
+    let erase_in_between = async || {
+        wait_until("the first entries are stored", async || {
+            open_session(&eraser).cursor().await.unwrap().seq() > 0
+        })
+        .await;
+        eraser.erase_owner("ada").await.unwrap();
+    };
+    let assert_ended = |error: Option<Error>| {
+        assert!(matches!(error, Some(Error::HistoryGone)), "{error:?}");
+        assert_eq!(stores.run_sql("select count(*) from agemem.sessions"), "0");
+    };
+    std::fs::write(&path, "1\n".repeat(500_000)).unwrap();
+    let (session, file) = (open_session(&ada), std::fs::File::open(&path).unwrap());
+    assert_ended(tokio::join!(session.import_file(&file, |_| {}), erase_in_between()).0.err());
+
+    stores.run_sql("select count(agemem.append('', 's' || coalesce(nullif(n, 0)::text, ''), '{a}', '{1}', owner => 'ada')) from generate_series(0, 1500) n");
+    ada.export_owner("ada", &path).await.unwrap();
+    ada.erase_owner("ada").await.unwrap();
+    assert_ended(tokio::join!(client.import_archive(&path), erase_in_between()).0.err());
 }

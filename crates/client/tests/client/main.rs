@@ -5,6 +5,7 @@ mod call_isolation;
 mod connections;
 mod deployments;
 mod doctor;
+mod edits;
 mod erasure;
 mod erasure_races;
 mod follow;

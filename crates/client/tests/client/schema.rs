@@ -259,3 +259,29 @@ async fn reinstalling_the_functions_leaves_one_definition_of_each() {
     let count_definitions = "select count(*) from pg_proc where pronamespace = 'agemem'::regnamespace and proname = 'pop'";
     assert_eq!(Postgres::run_sql(&database_url, count_definitions), "1");
 }
+
+#[tokio::test]
+async fn migrate_schema_repairs_the_functions_and_keeps_their_privileges() {
+    let (client, database_url) = connect_to_new_database().await;
+    let grants = "grant usage on schema agemem to {role}; grant all on all tables in schema agemem to {role}";
+    let other_url = create_role(
+        &database_url,
+        &format!("{grants}; revoke execute on all routines in schema agemem from public"),
+    );
+    let role_url = create_role(
+        &database_url,
+        &format!("{grants}; grant execute on all routines in schema agemem to {{role}}"),
+    );
+    Postgres::run_sql(&database_url, "drop function agemem.forget");
+    let list_failures = async |url: &str| {
+        let checks = build_config(url).diagnose_deployment().await.into_iter();
+        checks
+            .filter(|check| check.status == CheckStatus::Failed)
+            .map(|check| check.name)
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(list_failures(&role_url).await, ["schema"]);
+    client.migrate_schema().await.unwrap();
+    assert!(!connect_client(build_config(&role_url)).await.forget("m").await.unwrap());
+    assert_eq!(list_failures(&other_url).await, ["privileges"]);
+}
