@@ -90,8 +90,15 @@ function encodeFields(fields: object): object {
   return { encodedFields: listArguments(fields) };
 }
 
-function encodeCheckpoint({ writes, ...fields }: NewCheckpoint): object {
-  return encodeFields({ ...fields, writes: writes.map(encodeFields) });
+function encodeCheckpoint({ writes, metadata, ...fields }: NewCheckpoint): object {
+  // `listArguments` would encode `metadata` as that of a memory.
+  return {
+    encodedFields: [
+      ...listArguments(fields, { writes: writes.map(encodeFields) }),
+      "metadata",
+      metadata,
+    ],
+  };
 }
 
 /** @internal */

@@ -20,7 +20,7 @@ describe("the SDK's conformance suite", () => {
   runSessionStoreConformance(createStore, { test });
 });
 
-test("a repeated uuid is stored once, and its latest version is loaded", async (t) => {
+test("a repeated entry is stored once, and a changed one again", async (t) => {
   const store = new AgememSessionStore(createClient(t));
   const [first, second, marker] = [createTitle("first"), createTitle("second"), { type: "tag" }];
   await store.append(KEY, [first, first, second, marker]);
@@ -28,7 +28,7 @@ test("a repeated uuid is stored once, and its latest version is loaded", async (
   assert.deepEqual(await store.load(KEY), [first, second, marker, marker]);
   assert.equal((await store.listSessionSummaries("project"))[0]?.data["customTitle"], "second");
   await store.append(KEY, [{ ...first, edited: true }]);
-  assert.deepEqual((await store.load(KEY))?.[0], { ...first, edited: true });
+  assert.deepEqual((await store.load(KEY))?.at(-1), { ...first, edited: true });
 });
 
 test("concurrent appends keep their call order and a matching summary", async (t) => {

@@ -52,18 +52,18 @@ async def run_with_fault(operation, call_index, rng):
     async def run_or_fail(handle, name, /, **arguments):
         if next(indexes) != call_index:
             return await run_call(handle, name, **arguments)
+        if fault is asyncio.CancelledError:
+            asyncio.get_running_loop().call_later(rng.choice([0, 0.0005, 0.003]), task.cancel)
+            return await run_call(handle, name, **arguments)
         if fault is not agemem.UnavailableError:
-            task = asyncio.ensure_future(run_call(handle, name, **arguments))
-            if fault is asyncio.CancelledError:
-                await asyncio.sleep(rng.choice([0, 0.0005, 0.003]))
-                task.cancel()
-            await asyncio.gather(task, return_exceptions=True)
+            await asyncio.gather(run_call(handle, name, **arguments), return_exceptions=True)
         raise fault("injected")
 
     with pytest.MonkeyPatch.context() as patch, contextlib.suppress(*FAULTS):
         for module in (_async.client, _async.session, _async.checkpoint_log):
             patch.setattr(module, "run_call", run_or_fail)
-        await operation()
+        task = asyncio.ensure_future(operation())
+        await task
     return next(indexes) > call_index
 
 

@@ -55,13 +55,12 @@ def test_append_skips_repeated_entries_and_keeps_summary(client):
     asyncio.run(run_test())
 
 
-def test_load_returns_latest_version_of_uuid(client):
+def test_entry_is_stored_unless_it_repeats_the_latest_version_of_its_uuid(client):
     async def run_test():
         store = AgememSessionStore(client)
-        await store.append(KEY, [create_entry("a", version=1), create_entry("b")])
-        await store.append(KEY, [create_entry("a", version=2), create_entry("c")])
-        expected = [create_entry("a", version=2), create_entry("b"), create_entry("c")]
-        assert await store.load(KEY) == expected
+        for version in (1, 2, 2, 1, 1):
+            await store.append(KEY, [create_entry("a", version=version), create_entry("b")])
+        assert [entry.get("version") for entry in await store.load(KEY)] == [1, None, 2, 1]
 
     asyncio.run(run_test())
 

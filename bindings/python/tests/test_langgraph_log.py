@@ -61,7 +61,7 @@ def test_private_names_of_langgraph_are_unchanged():
         "NULL_TASK_ID": _constants.NULL_TASK_ID,
         "DeltaSnapshot": ("value",),
         "TranscriptRef": ("transcript_id", "head"),
-        "TranscriptEntry": ("seq", "message_id", "value"),
+        "TranscriptEntry": ("seq", "message_id", "value", "search_text"),
         "Transcript": ("transcript_id", "entries", "has_later_entries"),
         "TranscriptWrite": (
             "transcript_id",
@@ -114,7 +114,8 @@ def test_limited_listing_reads_only_the_segments_and_threads_that_it_returns(
                 for target in (saver, reference)
             )
     run_sql(
-        "update agemem.sessions set appended_at = now() - interval '1 hour' where tenant = $1 and id in ('langgraph/b', 'langgraph/c')",
+        "update agemem.sessions set appended_at = now() - interval '1 hour'"
+        " where tenant = $1 and id in ('langgraph/b', 'langgraph/c')",
         name,
     )
     expected = sorted(reference.list(None), key=lambda found: found.checkpoint["id"], reverse=True)
@@ -156,7 +157,8 @@ def test_exception_from_a_signal_handler_leaves_the_thread_intact(client, name):
                 put_value(saver, items, config)
                 get_value(saver)
                 signal.setitimer(signal.ITIMER_REAL, 0)
-            except TimeLimitError:
+            # The serializer reports an exception in its own callbacks as another.
+            except (TimeLimitError, TypeError, ValueError):
                 interrupt_count += 1
             config = put_value(saver, items, config)
             assert get_value(saver, config) == items

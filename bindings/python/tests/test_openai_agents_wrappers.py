@@ -221,10 +221,10 @@ async def test_automatic_compaction_removes_expired_envelopes(client, compactor,
     with monkeypatch.context() as patch:
         patch.setattr(time, "time", lambda: past_time)
         await session.add_items([{"role": "user", "content": "expired"}] * 450)
-    await add_turns(session, 12)
+    items = await add_turns(session, 12)
     await run_turn(session, "question")
-    assert client.session("s").cursor().seq == 1
-    assert await session.get_items() == [compactor.get_summary()]
+    assert client.session("s").cursor().seq == 3
+    assert await session.get_items() == [*items[:2], compactor.get_summary()]
 
 
 async def test_encrypted_pop_with_wrong_key_removes_nothing(client):

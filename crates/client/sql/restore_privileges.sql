@@ -10,7 +10,7 @@ begin
                   from aclexplode(coalesce(p.proacl, acldefault('f', p.proowner))) a) as default_grantees
           from pg_proc p where p.pronamespace = 'agemem'::regnamespace and saved ? 'append'
     loop
-        execute format('revoke all on routine %s from %s; alter routine %1$s owner to %s; grant execute on routine %1$s to %s',
+        execute format('revoke all on routine %1$s from %2$s; alter routine %1$s owner to %3$s; grant execute on routine %1$s to %4$s',
             f.signature, coalesce(f.default_grantees, 'public'), f.privileges ->> 'owner',
             coalesce((select string_agg(grantee, ', ') from jsonb_array_elements_text(f.privileges -> 'grantees') grantee), f.privileges ->> 'owner'));
     end loop;

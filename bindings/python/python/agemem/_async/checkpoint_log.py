@@ -26,8 +26,8 @@ class AsyncCheckpointLog:
         """Yields checkpoints with their session ids, newest first."""
         listing = await run_call(client._handle, "list_checkpoints", **filter)
         while page := await run_call(listing, "read_page"):
-            for pair in page:
-                yield pair
+            while page:
+                yield page.pop(0)
 
     async def get_checkpoint(
         self, namespace: str, id: str | None

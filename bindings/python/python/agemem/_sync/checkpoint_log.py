@@ -27,8 +27,8 @@ class CheckpointLog:
         """Yields checkpoints with their session ids, newest first."""
         listing = run_call(client._handle, "list_checkpoints", **filter)
         while page := run_call(listing, "read_page"):
-            for pair in page:
-                yield pair
+            while page:
+                yield page.pop(0)
 
     def get_checkpoint(
         self, namespace: str, id: str | None

@@ -1,14 +1,13 @@
 """Converting between channel values and the nodes of a checkpoint log."""
 
 import contextlib
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
-from .. import Blob
+from .. import OMITTED, Blob
 from ._private import DeltaSnapshot, TranscriptRef
 from ._prototypes import Copier, compile_copier, hash_shallow, is_identical
 
@@ -21,15 +20,12 @@ _BLOB_OVERHEAD_BYTES = 350
 _CONTAINER_OVERHEAD_BYTES = 1100
 
 
-@dataclass(slots=True, eq=False)
-class _Parsed:
-    """What a blob parses to. `copy_value` is None if the value cannot be copied and compared."""
+class _Parsed(NamedTuple):
+    """What a blob parses to. `copy_value` is None if a copy cannot stand for the blob."""
 
     blob: Blob
     prototype: Any = None
     copy_value: Copier | None = None
-    # Whether the prototype serializes to the blob. One of a class that is not importable does not.
-    is_exact: bool | None = None
 
 
 class Codec:
@@ -93,7 +89,7 @@ class Codec:
 
     def encode_blob(self, value: Any) -> Blob:
         parsed = self._by_hash.get(hash_shallow(value))
-        if parsed is not None and self._is_match(parsed, value):
+        if parsed is not None and _is_match(parsed, value):
             return parsed.blob
         plaintext = _serialize(self._plain_serde, value)
         if (blob := self._by_plaintext.get(plaintext)) is not None:
@@ -104,10 +100,7 @@ class Codec:
         if not (isinstance(value, BaseMessage) and value.id is None):
             # A write does not depend on parsing. A read of this blob raises the error.
             with contextlib.suppress(Exception):
-                parsed = self._add_prototype(blob)
-                parsed.is_exact = (
-                    bool(parsed.copy_value and is_identical(value, parsed.prototype)) or None
-                )
+                self._add_prototype(blob, value)
         return blob
 
     def decode_blob(self, blob: Blob) -> Any:
@@ -117,7 +110,7 @@ class Codec:
                 value = self.parse_blob(blob)
                 self._add_blob(blob, self._decrypt_blob(blob))
                 return value
-            parsed = self._add_prototype(blob)
+            parsed = self._add_prototype(blob, OMITTED)
         return parsed.copy_value() if parsed.copy_value else self.parse_blob(blob)
 
     def _encode_list(self, elements: list[Any]) -> list[Blob]:
@@ -127,7 +120,7 @@ class Codec:
         ):
             parsed = self._parsed.get(blob)
             blobs.append(
-                blob if parsed and self._is_match(parsed, element) else self.encode_blob(element)
+                blob if parsed and _is_match(parsed, element) else self.encode_blob(element)
             )
         blobs += map(self.encode_blob, elements[len(blobs) :])
         self._store_list(blobs)
@@ -137,31 +130,26 @@ class Codec:
         self.size_bytes += 48 * (len(blobs) - len(self._lists_by_first_item.get(blobs[0], ())))
         self._lists_by_first_item[blobs[0]] = blobs
 
-    def _is_match(self, parsed: _Parsed, value: Any) -> bool:
-        try:
-            if not (parsed.copy_value and is_identical(value, parsed.prototype)):
-                return False
-        except (RuntimeError, KeyError):
-            return False
-        if parsed.is_exact is None:
-            parsed.is_exact = _serialize(
-                self._plain_serde, parsed.copy_value()
-            ) == self._decrypt_blob(parsed.blob)
-        return parsed.is_exact
-
     def _add_blob(self, blob: Blob, plaintext: Blob | None) -> None:
         self.size_bytes += _BLOB_OVERHEAD_BYTES + len(blob) * (2 if self._encryption else 1)
         self._parsed.setdefault(blob, None)
         if plaintext is not None:
             self._by_plaintext[plaintext] = blob
 
-    def _add_prototype(self, blob: Blob) -> _Parsed:
-        prototype, container_ids = self.parse_blob(blob), set[int]()
-        parsed = _Parsed(blob)
+    def _add_prototype(self, blob: Blob, source: Any) -> _Parsed:
+        """`source` is the value that was serialized, if that is known.
+
+        A serializer may parse a blob to another value, as when it cannot import a class.
+        """
+        prototype, container_ids, parsed = self.parse_blob(blob), set[int](), _Parsed(blob)
         with contextlib.suppress(TypeError):
-            parsed = _Parsed(blob, prototype, compile_copier(prototype, container_ids))
-            self.size_bytes += len(blob) + _CONTAINER_OVERHEAD_BYTES * len(container_ids)
-            self._by_hash[hash_shallow(prototype)] = parsed
+            copy_value = compile_copier(prototype, container_ids)
+            candidate = _Parsed(blob, prototype, copy_value)
+            if _is_match(candidate, source) or _serialize(
+                self._plain_serde, copy_value()
+            ) == self._decrypt_blob(blob):
+                self.size_bytes += len(blob) + _CONTAINER_OVERHEAD_BYTES * len(container_ids)
+                parsed = self._by_hash[hash_shallow(prototype)] = candidate
         self._parsed[blob] = parsed
         return parsed
 
@@ -188,6 +176,13 @@ class Codec:
 def _serialize(serde: SerializerProtocol, value: Any) -> Blob:
     type_name, data = serde.dumps_typed(value)
     return Blob(type_name, bytes(data))
+
+
+def _is_match(parsed: _Parsed, value: Any) -> bool:
+    try:
+        return parsed.copy_value is not None and is_identical(value, parsed.prototype)
+    except (RuntimeError, KeyError):
+        return False
 
 
 def _is_splittable(elements: list[Any]) -> bool:
