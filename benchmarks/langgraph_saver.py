@@ -1,6 +1,6 @@
 """The LangGraph saver and the Claude Agent SDK store, each beside its peers in the same run.
 
-Usage: langgraph_saver.py [turns] [async_turns] [cold_reads] [claude]. It reads
+Usage: langgraph_saver.py [turns] [async_turns] [cold_reads] [files] [claude] [updates]. It reads
 DATABASE_URL, REDIS_URL and AGEMEM_TRANSCRIPT, and creates and drops a database of its own.
 """
 
@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import operator
 import os
 import statistics
 import sys
@@ -217,6 +218,60 @@ async def print_cold_reads(database_url: str) -> None:
     print_rows(rows)
 
 
+class FileState(TypedDict):
+    files: Annotated[dict[str, Any], operator.or_]
+
+
+async def print_files(database_url: str) -> None:
+    """Each turn adds a file of 10 KB to a dict in the state."""
+    text = "\n".join(json.dumps(line) for line in LINES)
+    builder = StateGraph(FileState).add_node("write", lambda state: {}).add_edge(START, "write")
+    rows: dict[str, list[float]] = {}
+    with (
+        PostgresSaver.from_conn_string(database_url) as peer,
+        psycopg.connect(database_url, autocommit=True) as connection,
+    ):
+        savers = {
+            "`PostgresSaver`": peer,
+            "`AgememSaver`": AgememSaver.from_url(database_url, REDIS_URL),
+        }
+        for name, saver in savers.items():
+            graph, start_bytes = builder.compile(checkpointer=saver), measure_database(connection)
+            config = {"configurable": {"thread_id": uuid.uuid4().hex}}
+            files = [{f"/{n}.txt": {"content": text[n * 10_000 :][:10_000]}} for n in range(80)]
+            durations = [await time_call(graph.invoke, {"files": file}, config) for file in files]
+            rows[name] = [
+                statistics.median(durations[-10:]),
+                (measure_database(connection) - start_bytes) / 1e6,
+            ]
+    print("\n| 80 files of 10 KB | The last turns, ms | Stored, MB |\n|---|---|---|")
+    print_rows(rows)
+
+
+async def print_updates(database_url: str) -> None:
+    """The read that follows a write, in the writer and in another worker."""
+    session_id = uuid.uuid4().hex
+    writer, other = (agemem.Client(database_url, REDIS_URL).session(session_id) for _ in range(2))
+    writer.append([agemem.Entry(line, id=str(index)) for index, line in enumerate(LINES[:500])])
+    writes: dict[str, Callable[[int], object]] = {
+        "`append`": lambda index: writer.append([LINES[index]]),
+        "`update_entry`": lambda index: writer.update_entry("499", LINES[index]),
+    }
+    samples = {
+        name: [
+            [await time_call(write, n), await time_call(writer.items), await time_call(other.items)]
+            for n in range(40)
+        ]
+        for name, write in reversed(writes.items())
+    }
+    print(
+        "\n| 500 entries | The write, ms | The writer's next read | Another worker's |\n|---|---|---|---|"
+    )
+    print_rows(
+        {name: list(map(statistics.median, zip(*samples[name], strict=True))) for name in writes}
+    )
+
+
 class PlainPostgresStore:
     """A row for each entry, with the contract's deduplication and summaries."""
 
@@ -299,7 +354,9 @@ SUITES = {
     "turns": print_turns,
     "async_turns": print_async_turns,
     "cold_reads": print_cold_reads,
+    "files": print_files,
     "claude": print_claude_store,
+    "updates": print_updates,
 }
 
 
