@@ -264,9 +264,7 @@ async def print_updates(database_url: str) -> None:
         ]
         for name, write in reversed(writes.items())
     }
-    print(
-        "\n| 500 entries | The write, ms | The writer's next read | Another worker's |\n|---|---|---|---|"
-    )
+    print("\n| 500 entries | Write, ms | The writer's read | Another worker's |\n|---|---|---|---|")
     print_rows(
         {name: list(map(statistics.median, zip(*samples[name], strict=True))) for name in writes}
     )

@@ -304,7 +304,7 @@ export class Session<Item = unknown> {
     return await runCall(this.#handle, "erase", {}, options);
   }
 
-  /** Adds the lines of a JSON Lines file that the session lacks, and returns how many. */
+  /** Adds what the session lacks of a JSON Lines file or JSON array, and returns the count. */
   async importFile(path: string | URL, options: options.CallOptions = {}): Promise<number> {
     return await runCall(this.#handle, "import_file", { path }, options);
   }

@@ -62,7 +62,7 @@ impl PendingChange {
 enum BatchFailure {
     NotLoaded,
     /// The result of the change at this index, if the index of the log is current.
-    Refused(usize, Result<ChangeOutcome>),
+    Refused(usize, Box<Result<ChangeOutcome>>),
 }
 
 pub(super) fn to_entries(records: Vec<Vec<u8>>) -> Vec<NewEntry> {
@@ -82,13 +82,15 @@ fn build_batch(
             LogError::NotLoaded => BatchFailure::NotLoaded,
             LogError::MissingValues(missing_channels) => BatchFailure::Refused(
                 index,
-                Ok(ChangeOutcome {
+                Box::new(Ok(ChangeOutcome {
                     position: loaded.get_position(),
                     added_count: 0,
                     missing_channels,
-                }),
+                })),
             ),
-            error => BatchFailure::Refused(index, Err(convert_error(error, &loaded.cursor))),
+            error => {
+                BatchFailure::Refused(index, Box::new(Err(convert_error(error, &loaded.cursor))))
+            }
         };
         if ![0, loaded.cursor.position().epoch].contains(&options.run_epoch)
             && !loaded
@@ -96,7 +98,7 @@ fn build_batch(
                 .has_checkpoint("", options.run_checkpoint_id.as_deref())
                 .map_err(convert_failure)?
         {
-            return Err(BatchFailure::Refused(index, Err(Error::HistoryGone)));
+            return Err(BatchFailure::Refused(index, Box::new(Err(Error::HistoryGone))));
         }
         added_counts.push(writer.add_change(change).map_err(convert_failure)?);
         if writer.count_bytes() > first_bytes + MAX_BATCH_BYTES {
@@ -198,7 +200,7 @@ impl CheckpointLog {
                 }
                 Some(Err(BatchFailure::NotLoaded)) => self.load_earlier_segments(slot, 1).await?,
                 Some(Err(BatchFailure::Refused(index, result))) if is_current => {
-                    batch.remove(index).set_result(result)
+                    batch.remove(index).set_result(*result)
                 }
                 _ => self.refresh_index(slot, 1).await?,
             }

@@ -242,7 +242,7 @@ class AsyncSession(BaseSession):
         )
 
     async def import_file(self, path: str | os.PathLike[str]) -> int:
-        """Adds the lines of a JSON Lines file that the session lacks, and returns how many."""
+        """Adds what the session lacks of a JSON Lines file or JSON array, and returns the count."""
         return await run_call(self._handle, "import_file", path=os.fspath(path))
 
     async def projection(self, type: str, *, level: Level = "strict") -> bytes | None:

@@ -243,7 +243,7 @@ class Session(BaseSession):
         )
 
     def import_file(self, path: str | os.PathLike[str]) -> int:
-        """Adds the lines of a JSON Lines file that the session lacks, and returns how many."""
+        """Adds what the session lacks of a JSON Lines file or JSON array, and returns the count."""
         return run_call(self._handle, "import_file", path=os.fspath(path))
 
     def projection(self, type: str, *, level: Level = "strict") -> bytes | None:
