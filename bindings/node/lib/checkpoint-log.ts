@@ -61,7 +61,6 @@ export interface LogPosition {
 export interface ChangeOptions {
   isDeferred?: boolean;
   runEpoch?: number;
-  runCheckpointId?: string | undefined;
 }
 
 export interface PutOptions extends ChangeOptions {

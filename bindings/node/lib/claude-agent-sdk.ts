@@ -73,6 +73,9 @@ function buildWrite(
   snapshot: Snapshot<SessionStoreEntry>,
 ): SessionWrite<never> | undefined {
   const texts = snapshot.entries.map(String);
+  if (isDeepStrictEqual(texts.slice(-bodies.length), bodies)) {
+    return undefined;
+  }
   const storedBodies = new Set(texts);
   const latestBodies = new Map(snapshot.items.map((item, index) => [getUuid(item), texts[index]]));
   const [entries, addedItems] = [new Array<Entry<never>>(), new Array<SessionStoreEntry>()];
@@ -144,15 +147,11 @@ export class AgememSessionStore implements SessionStore {
       checkType(`entries[${index}]`, entry, "object");
       return encodeJson(entry);
     });
-    const build = buildWrite.bind(undefined, key, bodies);
-    try {
-      await session.modify(build, { limit: 0 });
-    } catch (error) {
-      if (!(error instanceof IdReusedError || error instanceof TranscriptRequiredError)) {
-        throw error;
-      }
-      await session.modify(build);
-    }
+    const readAllAfter = [IdReusedError, TranscriptRequiredError];
+    await session.modify((snapshot) => buildWrite(key, bodies, snapshot), {
+      limit: 0,
+      readAllAfter,
+    });
   }
 
   /** The transcript, or null if it has no entry. */
@@ -184,7 +183,10 @@ export class AgememSessionStore implements SessionStore {
 
   /** Erases a transcript from every tier. A main transcript is erased with its subkeys. */
   async delete(key: SessionKey): Promise<void> {
-    await this.getSession(key).erase();
+    const session = this.getSession(key);
+    // It waits for the appends that were called earlier.
+    await session.modify(() => undefined, { limit: 0 });
+    await session.erase();
   }
 
   /** The subpaths of a session. */

@@ -16,13 +16,14 @@ import type {
 import { copyOptions } from "./calls.ts";
 import { checkOptionNames } from "./encoding.ts";
 import { Client, ConflictError, decodeEntry, Entry } from "./index.ts";
-import type { Budget, Cursor, Level, OwnerOptions, Session, SharedClientOptions } from "./index.ts";
+import type { Budget, Level, OwnerOptions, Session, SharedClientOptions } from "./index.ts";
 import { loadSdk } from "./openai-sdk.ts";
 import {
   applyMutations,
   applyTransaction,
   normalizeValue,
   openReceipts,
+  removeCompactedItems,
 } from "./openai-transactions.ts";
 
 type Item = AgentInputItem;
@@ -50,8 +51,6 @@ export class AgememSession
   readonly #client: Client;
   readonly #options: AgememSessionOptions;
   readonly #budget: Budget;
-  /** The history that this object has read or written, now and before its last read. */
-  #knownCursors: [current?: Cursor | undefined, previous?: Cursor | undefined] = [];
 
   constructor(sessionId: string, client: Client, options: AgememSessionOptions = {}) {
     checkOptionNames(options, OPTION_NAMES);
@@ -88,27 +87,18 @@ export class AgememSession
     }
     const isResumed =
       this.#hasBudget() && Object.keys(runContext?.toJSON().approvals ?? {}).length > 0;
-    const [cursor, items] = isResumed
-      ? await this.#readTurn()
-      : await this.session.itemsWithCursor({ ...this.#budget, level });
-    this.#knownCursors = [cursor, this.#knownCursors[0]];
-    return items;
+    return await (isResumed ? this.#readTurn() : this.session.items({ ...this.#budget, level }));
   }
 
   /** Appends items, all or none. */
   async addItems(items: AgentInputItem[]): Promise<void> {
     if (items.length > 0) {
-      const cursor = await this.session.append(items.map(this.#toEntry));
-      const [known] = this.#knownCursors;
-      const isContiguous =
-        known?.seq === cursor.seq - items.length && [0, cursor.epoch].includes(known.epoch);
-      this.#knownCursors = [isContiguous ? cursor : known];
+      await this.session.append(items.map(this.#toEntry));
     }
   }
 
   /** Removes the newest item and returns it. */
   async popItem(): Promise<AgentInputItem | undefined> {
-    this.#knownCursors = [];
     const body = await this.session.pop();
     return body === null ? undefined : (decodeEntry(body) as Item);
   }
@@ -123,21 +113,19 @@ export class AgememSession
         "OpenAIResponsesCompactionSession can lose items: pass its options to AgememSession as `compaction`",
       );
     }
-    this.#knownCursors = [];
     await this.session.clear();
     await openReceipts(this.#client, this.session.id).erase();
   }
 
-  /** Replaces what the model has received, in one transaction. Other items stay. */
+  /**
+   * Appends a compaction item with what follows it. The runner sends nothing that precedes it, and
+   * its next call, `runCompaction`, removes what the model has received.
+   */
   async replaceHistoryWithCompaction(items: AgentInputItem[]): Promise<void> {
-    // The runner has just read again, and the model has not received what only that read found.
-    const [current, previous] = this.#knownCursors;
-    this.#knownCursors = [];
-    await this.session.replace(
-      previous ?? current ?? (await this.session.cursor()),
-      items.map(this.#toEntry),
-      this.#budget,
-    );
+    const entries = items.map(this.#toEntry);
+    await (this.#hasBudget()
+      ? this.session.replace(await this.session.cursor(), entries, { ...this.#budget, limit: 0 })
+      : this.session.append(entries));
   }
 
   /** The items as JSON stores them: without undefined members, and with bytes in base64. */
@@ -147,13 +135,11 @@ export class AgememSession
 
   /** Replaces function calls in one transaction. It reads the whole history. */
   async applyHistoryMutations(args: SessionHistoryRewriteArgs): Promise<void> {
-    this.#knownCursors = [];
     await applyMutations(this.session, args, this.#toEntry);
   }
 
   /** Applies a transaction atomically, once for each `operationId`. */
   async applyHistoryTransaction(args: SessionHistoryTransactionArgs): Promise<void> {
-    this.#knownCursors = [];
     await applyTransaction(this.#client, this.session, args, this.#toEntry);
   }
 
@@ -170,6 +156,7 @@ export class AgememSession
       ? Rest
       : never
   ): Promise<OpenAIResponsesCompactionResult | null> {
+    await removeCompactedItems(this.session, modelExchange?.items ?? []);
     if (this.#options.compaction === undefined || ownership === null) {
       return null;
     }
@@ -181,9 +168,10 @@ export class AgememSession
       underlyingSession: copy,
     });
     const copyOwnership = ownership && (await wrapper.getItemsWithCompactionOwnership()).ownership;
-    const result = await wrapper.runCompaction(args, runContext, copyOwnership, modelExchange);
+    // Only the exchange shows what a response covers. Without it, the request carries the items.
+    const safeArgs = ownership === undefined ? { ...args, compactionMode: "input" as const } : args;
+    const result = await wrapper.runCompaction(safeArgs, runContext, copyOwnership, modelExchange);
     if (result !== null) {
-      this.#knownCursors = [];
       await this.session
         .replace(cursor, (await copy.getItems()).map(this.#toEntry), this.#budget)
         .catch((error: unknown) => {
@@ -218,7 +206,7 @@ export class AgememSession
    * The window at the last user message, and all items since. A run that resumes after an approval
    * compares its reads before and after an append, so the start must not move within the turn.
    */
-  async #readTurn(): Promise<[Cursor, Item[]]> {
+  async #readTurn(): Promise<Item[]> {
     const [at, laterItems] = [await this.session.cursor(), new Array<Item>()];
     while (laterItems.length < at.seq) {
       const { entries } = await this.session.page({
@@ -229,16 +217,13 @@ export class AgememSession
       for (const { item, cursor } of entries.toReversed()) {
         if ("role" in item && item.role === "user") {
           return [
-            at,
-            [
-              ...(await this.session.items({ ...this.#budget, level: cursor })),
-              ...laterItems.toReversed(),
-            ],
+            ...(await this.session.items({ ...this.#budget, level: cursor })),
+            ...laterItems.toReversed(),
           ];
         }
         laterItems.push(item);
       }
     }
-    return [at, laterItems.toReversed()];
+    return laterItems.toReversed();
   }
 }

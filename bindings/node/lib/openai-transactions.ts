@@ -115,3 +115,31 @@ export async function applyMutations(
     return { updates, removed };
   });
 }
+
+/** The runner may omit an item's id from the model's input. */
+function formatContent(item: Item): string {
+  return JSON.stringify({ ...normalizeValue(item), id: undefined }, sortKeys);
+}
+
+/** If a model's input and output have a compaction item, removes the stored items that it covers. */
+export async function removeCompactedItems(
+  session: Session<Item>,
+  exchangedItems: readonly Item[],
+): Promise<void> {
+  const boundary = exchangedItems.findLastIndex(({ type }) => type === "compaction");
+  if (boundary <= 0) {
+    return;
+  }
+  const contents = exchangedItems.slice(0, boundary + 1).map(formatContent);
+  const summary = contents.pop();
+  await session.modify(({ items }) => {
+    const [unmatched, removed] = [Map.groupBy(contents, (content) => content), new Array<number>()];
+    const storedContents = items.map(formatContent);
+    for (let seq = storedContents.lastIndexOf(summary ?? ""); seq > 0; seq--) {
+      if (unmatched.get(storedContents[seq - 1] ?? "")?.pop() !== undefined) {
+        removed.push(seq);
+      }
+    }
+    return { removed };
+  });
+}

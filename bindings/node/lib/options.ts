@@ -115,6 +115,11 @@ export type SessionWrite<Item = unknown> = Omit<AppendOptions, "signal"> &
     parent: string;
   }>;
 
+export type ModifyOptions = Omit<TailOptions, "level"> & {
+  /** After an error of one of these classes, it starts again without the `limit`. */
+  readAllAfter?: (abstract new (...parameters: never[]) => Error)[];
+};
+
 /** What `modify` applies. `otherWrites` are for other sessions, in the same transaction. */
 export type Modification<Item = unknown> = SessionWrite<Item> & {
   otherWrites?: Iterable<readonly [string, SessionWrite]>;

@@ -14,7 +14,7 @@ import { getPageSize } from "./paging.ts";
 import { toRow, toStoredEntry } from "./records.ts";
 import type { Cursor, Page, Row, Snapshot, StoredEntry, Tail, Window } from "./results.ts";
 import { readAttachment, storeAttachment } from "./templates.ts";
-import { encodeWrite, encodeWrites, enqueueOperation } from "./writes.ts";
+import { checkRepeatable, encodeWrite, encodeWrites, enqueueOperation } from "./writes.ts";
 
 /** What a session takes from its client. */
 export interface ClientScope {
@@ -157,6 +157,10 @@ export class Session<Item = unknown> {
   ): Promise<Cursor> {
     const { entries = [], ...otherOptions } = copyOptions(options);
     const { fromId } = (at ?? {}) as { fromId?: string };
+    if (Object.hasOwn(at ?? {}, "fromId")) {
+      checkOptionNames(at as object, ["fromId"]);
+      checkType("fromId", fromId, "string");
+    }
     const required = {
       ...(fromId === undefined ? { at: at ?? "" } : { fromId }),
       entries: encodeEntries(entries),
@@ -207,7 +211,7 @@ export class Session<Item = unknown> {
     ids: Iterable<string>,
     options: options.ConditionalWriteOptions = {},
   ): Promise<Cursor> {
-    return await runCall(this.#handle, "write", { removed: ids }, options);
+    return await runCall(this.#handle, "write", { removed: ids ?? "" }, options);
   }
 
   /** Applies all parts of `write` in one transaction. */
@@ -233,30 +237,36 @@ export class Session<Item = unknown> {
     buildWrite: (
       snapshot: Snapshot<Item>,
     ) => Promise<options.Modification<Item> | undefined> | options.Modification<Item> | undefined,
-    options: Omit<options.TailOptions, "level"> = {},
+    options: options.ModifyOptions = {},
   ): Promise<Snapshot<Item>> {
     const client = bridge.deriveHandle(this.#client.handle, listArguments(this.#scopeOptions));
+    const { readAllAfter = [], ...readOptions } = copyOptions(options);
     const applyWrite = async (): Promise<Snapshot<Item>> => {
       while (true) {
-        const snapshot = await this.snapshot(options);
-        const modification = await buildWrite(snapshot);
-        if (modification === undefined) {
-          return snapshot;
-        }
-        const { otherWrites = [], ...write } = modification;
+        const snapshot = await this.snapshot(readOptions);
         const conditions = {
           expected: snapshot.cursor,
           expectedRowVersion: snapshot.row?.version ?? 0,
         };
-        const writes = encodeWrites([
-          [this.id, { ...write, ...conditions, parent: this.parent ?? undefined }],
-          ...otherWrites,
-        ]);
         try {
-          await runCall(client, "write_sessions", { writes }, { signal: options.signal });
+          const modification = (await buildWrite(snapshot)) ?? undefined;
+          if (modification !== undefined) {
+            const { otherWrites = [], ...write } = modification;
+            checkRepeatable(write);
+            const writes = encodeWrites([
+              [this.id, { ...write, ...conditions, parent: this.parent ?? undefined }],
+              ...otherWrites,
+            ]);
+            await runCall(client, "write_sessions", { writes }, { signal: options.signal });
+          }
           return snapshot;
         } catch (error) {
           if (
+            readOptions.limit !== undefined &&
+            readAllAfter.some((type) => error instanceof type)
+          ) {
+            readOptions.limit = undefined;
+          } else if (
             !(error instanceof ConflictError) ||
             isDeepStrictEqual(await this.#readVersions(), conditions)
           ) {
@@ -265,7 +275,7 @@ export class Session<Item = unknown> {
         }
       }
     };
-    return await enqueueOperation(this.id, applyWrite);
+    return await enqueueOperation(`${this.#client.tenant}\0${this.id}`, applyWrite, options.signal);
   }
 
   async #readVersions(): Promise<object> {

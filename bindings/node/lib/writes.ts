@@ -1,5 +1,7 @@
 // Writes that combine several changes of a session.
 
+import { addAbortListener } from "node:events";
+
 import { listArguments } from "./calls.ts";
 import { checkOptionNames, encodeEntries } from "./encoding.ts";
 import type { SessionWrite } from "./options.ts";
@@ -23,21 +25,35 @@ export function encodeWrites(writes: Iterable<readonly [string, SessionWrite]>):
   }));
 }
 
-/** The last operation that this thread has queued for each session id. */
+/** The last operation that this thread has queued for each tenant and session id. */
 const queues = new Map<string, Promise<unknown>>();
 
-/** Runs `operation` after those that were queued before it. */
+/** Runs `operation` after those that were queued before it. An abort ends the wait. */
 export async function enqueueOperation<Result>(
-  sessionId: string,
+  key: string,
   operation: () => Promise<Result>,
+  signal: AbortSignal | undefined,
 ): Promise<Result> {
-  const queued = queues.get(sessionId)?.then(operation, operation) ?? operation();
-  queues.set(sessionId, queued);
-  try {
-    return await queued;
-  } finally {
-    if (queues.get(sessionId) === queued) {
-      queues.delete(sessionId);
-    }
+  const queued = queues.get(key)?.then(operation, operation) ?? operation();
+  const removeQueue = (): unknown => queues.get(key) === queued && queues.delete(key);
+  queues.set(key, queued);
+  void queued.then(removeQueue, removeQueue);
+  const { promise, reject } = Promise.withResolvers<never>();
+  using _listener = signal && addAbortListener(signal, () => reject(signal.reason));
+  return await Promise.race([queued, promise]);
+}
+
+/** Rejects a write that `modify` could not repeat, or whose preconditions it would replace. */
+export function checkRepeatable({
+  expected,
+  expectedRowVersion,
+  entries,
+  updates,
+  removed,
+}: SessionWrite): void {
+  if (expected !== undefined || expectedRowVersion !== undefined) {
+    throw new TypeError("modify sets expected and expectedRowVersion itself");
+  } else if ([entries, updates, removed].some((iterable) => iterable instanceof Iterator)) {
+    throw new TypeError("modify may repeat a write, so its members must not be iterators");
   }
 }

@@ -202,3 +202,28 @@ test("an approved run under a window resumes after the reply to its append is lo
     );
   }
 });
+
+test("a compaction item removes only the items that the model received", async (t) => {
+  for (const budget of [{}, { maxEntries: 10 }]) {
+    const session = new AgememSession("s", createClient(t), budget);
+    const agent = new Agent({
+      name: "a",
+      model: new ScriptedModel(
+        [0, 1].map((n) => [{ ...SUMMARY, encrypted_content: `${n}` }, assistantMessage("new")]),
+      ),
+    });
+    const sessionInputCallback = (history: AgentInputItem[], added: AgentInputItem[]) => [
+      ...history.slice(-2),
+      ...added,
+    ];
+    await session.addItems(createTurns(0, 8));
+    await runner.run(agent, "next", { session, sessionInputCallback });
+    const history = await session.session.items();
+    assert.deepEqual(history.slice(0, -2), JSON.parse(JSON.stringify(createTurns(0, 7))));
+    await session.addItems(createTurns(100, 20));
+    await runner.run(agent, "next", { session, sessionInputCallback });
+    await session.addItems(createTurns(200, 20));
+    const summaries = (await session.getItems()).filter(({ type }) => type === "compaction");
+    assert.equal(summaries.length, "maxEntries" in budget ? 1 : 2);
+  }
+});

@@ -3,7 +3,7 @@ import { test } from "node:test";
 
 import { ConflictError, Entry, NotFoundError } from "agemem";
 
-import { createClient } from "./support.ts";
+import { bypassTypes, createClient } from "./support.ts";
 
 test("entries are read, updated and removed by id", async (t) => {
   const session = createClient(t).session("s");
@@ -18,6 +18,7 @@ test("entries are read, updated and removed by id", async (t) => {
     seq: 1,
     createdAt: stored?.createdAt,
   });
+  await assert.rejects(session.truncate(bypassTypes({ fromId: "e1", entries: [] })), TypeError);
   await assert.rejects(session.updateEntry("e0", 1), NotFoundError);
   await assert.rejects(session.erase({ expectedRowVersion: 0 }), ConflictError);
   assert.ok(await session.erase({ expected: cursor }));

@@ -190,3 +190,15 @@ def test_sdk_helpers_rename_fork_and_delete(client, tmp_path):
         assert [item.message for item in messages] == [message]
 
     asyncio.run(run_test())
+
+
+@pytest.mark.anyio
+async def test_pending_calls_keep_their_order_and_a_retried_batch_is_skipped(client):
+    store = AgememSessionStore(client)
+    first, second, third = (create_entry("b", version=version) for version in range(3))
+    await store.append(KEY, [create_entry("a")])
+    batches = [[create_entry("a"), first], [second, third], [second, third]]
+    await asyncio.gather(*(store.append(KEY, batch) for batch in batches))
+    assert await store.load(KEY) == [create_entry("a"), first, second, third]
+    await asyncio.gather(store.append(KEY, [first]), store.delete(KEY))
+    assert await store.load(KEY) is None

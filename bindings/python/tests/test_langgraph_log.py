@@ -230,6 +230,9 @@ def test_turn_of_a_worker_whose_clock_is_behind_is_kept(client, name, monkeypatc
     assert [snapshot.metadata["step"] for snapshot in graph.get_state_history(CONFIG)] == list(
         range(13, -2, -1)
     )
+    imported = AgememSaver(client.tenant(f"{name}-imported"))
+    imported.import_thread(graph.checkpointer, "thread")
+    assert list(imported.list(CONFIG)) == list(graph.checkpointer.list(CONFIG))
     graph.checkpointer.prune(["thread"])
     assert len(run_turns(graph, [5])["messages"]) == 12
 
@@ -316,3 +319,21 @@ def test_delete_for_runs_finishes_under_steady_writes(client, name):
     ]
     assert values[::-1] == [*range(5), *range(6, 600), *range(0, -next(numbers), -1)]
     assert b"secret" not in read_stored_bytes(saver)
+
+
+def test_prune_does_not_end_a_run(client, name):
+    pruner, is_done = AgememSaver(create_client(name)), threading.Event()
+
+    def prune_repeatedly():
+        while not is_done.wait(0.005):
+            pruner.prune(["thread"])
+
+    thread = threading.Thread(target=prune_repeatedly)
+    thread.start()
+    with contextlib.ExitStack() as stack:
+        stack.callback(thread.join)
+        stack.callback(is_done.set)
+        assert (
+            len(run_turns(create_chat_graph(AgememSaver(client), "delta"), range(60))["messages"])
+            == 120
+        )

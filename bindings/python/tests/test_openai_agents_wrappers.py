@@ -282,3 +282,21 @@ async def test_encrypted_window_equals_the_plain_one(client, compactor, is_compa
             word in b"".join(client.session(store.session_id).tail().entries)
             for word in (b"Rain?", b"get_weather", b"Be brief")
         )
+
+
+@each_stack
+async def test_forced_compaction_by_response_id_is_refused_after_another_append(
+    client, compactor, stack
+):
+    session = wrap_session(AgememSession("s", client), compactor, stack)
+    await run_turn(session, "question")
+    await add_turns(wrap_session(AgememSession("s", client), compactor, stack), 1)
+    with pytest.raises(ValueError, match="compaction_mode='input'"):
+        await session.run_compaction({"force": True, "response_id": "resp question"})
+    assert len(await read_history(client, stack)) == 4
+
+
+async def test_encrypted_window_counts_the_tokens_of_the_plain_items(client):
+    session = encrypt_session(AgememSession("s", client, max_tokens=500))
+    await session.add_items([{"role": "user", "content": "word " * 80}] * 30)
+    assert 1 <= len(await session.get_items()) <= 5

@@ -1,9 +1,10 @@
 """What the blocking and the asyncio classes have in common: all that does no I/O."""
 
 import atexit
+import dataclasses
 import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from typing_extensions import Self, Unpack
@@ -11,6 +12,7 @@ from typing_extensions import Self, Unpack
 from . import _native
 from ._arguments import OMITTED, NewMemory, Options, SessionWrite
 from ._errors import InvalidError
+from ._results import Snapshot
 
 atexit.register(_native.close_all_clients)
 
@@ -169,6 +171,15 @@ _FROM_URL_NAMES = Options.__optional_keys__ | {"database_url", "redis_url", "ten
 
 def encode_optional(value: object) -> bytes | None:
     return None if value is None else _native.encode_json(value)
+
+
+def add_preconditions(write: SessionWrite, snapshot: Snapshot) -> SessionWrite:
+    if write.expected is not None or write.expected_row_version is not None:
+        raise TypeError("modify sets expected and expected_row_version itself")
+    if isinstance(write.entries, Iterator) or isinstance(write.removed, Iterator):
+        raise TypeError("modify may repeat a write, so entries and removed must not be iterators")
+    row_version = snapshot.row.version if snapshot.row else 0
+    return dataclasses.replace(write, expected=snapshot.cursor, expected_row_version=row_version)
 
 
 def encode_write(write: SessionWrite) -> dict[str, Any]:

@@ -87,10 +87,9 @@ class AgememSessionStore(SessionStore):
                 raise TypeError(f"entries[{index}] must be a dict, not {type(entry).__name__}")
         session = self.get_session(key)
         build_write = functools.partial(_build_write, key, list(map(encode_json, entries)))
-        try:
-            await session.modify(build_write, limit=0)
-        except (IdReusedError, _TranscriptRequiredError):
-            await session.modify(build_write)
+        await session.modify(
+            build_write, limit=0, read_all_after=(IdReusedError, _TranscriptRequiredError)
+        )
 
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
         """The transcript, or None if it has no entry."""
@@ -117,7 +116,10 @@ class AgememSessionStore(SessionStore):
 
     async def delete(self, key: SessionKey) -> None:
         """Erases a transcript from every tier. A main transcript is erased with its subkeys."""
-        await self.get_session(key).erase()
+        session = self.get_session(key)
+        # It waits for the appends that were called earlier.
+        await session.modify(lambda _: None, limit=0)
+        await session.erase()
 
     async def list_subkeys(self, key: SessionListSubkeysKey) -> list[str]:
         """The subpaths of a session."""
@@ -162,6 +164,8 @@ class _TranscriptRequiredError(Exception):
 
 def _build_write(key: SessionKey, bodies: list[bytes], snapshot: Snapshot) -> SessionWrite | None:
     """If `snapshot` lacks the entries, the write fails when it repeats one of them."""
+    if snapshot.entries[-len(bodies) :] == bodies:
+        return None
     stored_items, stored_bodies = snapshot.items, set(snapshot.entries)
     latest_bodies = dict(zip(map(_get_uuid, stored_items), snapshot.entries, strict=True))
     entries, added_items = [], []

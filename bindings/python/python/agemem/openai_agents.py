@@ -18,14 +18,16 @@ from . import (
     AsyncSession,
     BaseClient,
     ConflictError,
+    Cursor,
     DeferredCancellation,
     Entry,
     HistoryGoneError,
     Level,
     SessionWrite,
     Snapshot,
-    _envelopes,
+    _sdk_wrappers,
     decode_entry,
+    encode_json,
     split_options,
 )
 
@@ -34,6 +36,11 @@ from . import (
 _COMPACTION_SCOPE = ("history",)
 _TAIL_ID = 1
 _PAGE_SIZE = 200
+
+
+def _estimate_tokens(item: TResponseInputItem) -> int:
+    """For an encrypted item, whose content the client cannot count."""
+    return len(encode_json(item)) // 4
 
 
 class AgememSession(SessionABC):
@@ -71,6 +78,8 @@ class AgememSession(SessionABC):
         self._level = level
         self._count_tokens = count_tokens
         self._is_closed = False
+        # The cursor and the length of the last two appends.
+        self._last_appends: list[tuple[Cursor, int]] = []
 
     @classmethod
     def from_url(cls, session_id: str, **options: Any) -> Self:
@@ -94,7 +103,7 @@ class AgememSession(SessionABC):
         items = await self.session.items(
             limit, max_entries=self._max_entries, max_tokens=self._max_tokens, level=self._level
         )
-        if limit is None and self._has_budget and items and _envelopes.is_envelope(items[-1]):
+        if limit is None and self._has_budget and items and _sdk_wrappers.is_envelope(items[-1]):
             # An envelope may expire before the next. With a limit, the Runner drops orphan outputs.
             limit = len(items)
         if runner_window is not None:
@@ -110,7 +119,8 @@ class AgememSession(SessionABC):
         if items:
             entries = self._create_entries(items)
             with DeferredCancellation():
-                await self.session.append(entries)
+                cursor = await self.session.append(entries)
+            self._last_appends = [*self._last_appends[-1:], (cursor, len(entries))]
 
     async def pop_item(self) -> TResponseInputItem | None:
         """Removes the newest item and returns it."""
@@ -141,10 +151,12 @@ class AgememSession(SessionABC):
     def _create_entries(self, items: list[Any]) -> list[Any]:
         if not self._has_budget and self._count_tokens is None:
             return items
-        plain_items, count_tokens = _envelopes.decrypt_items(items), self._count_tokens
+        plain_items, count_tokens = _sdk_wrappers.decrypt_items(items), self._count_tokens
         stored_items = (
-            map(_envelopes.label_envelope, items, plain_items) if self._has_budget else items
+            map(_sdk_wrappers.label_envelope, items, plain_items) if self._has_budget else items
         )
+        if count_tokens is None and plain_items is not items:
+            count_tokens = _estimate_tokens
         if count_tokens is None:
             return list(stored_items)
         return [
@@ -189,6 +201,10 @@ class AgememSession(SessionABC):
             budget = {"max_entries": self._max_entries, "max_tokens": self._max_tokens}
         read_limit = limit + 1 if session_limit is None else min(limit + 1, session_limit)
         tail = await (self.session.window(**budget) if budget else self.session.tail(read_limit))
+        if _sdk_wrappers.is_forced_by_response_id() and not self._has_appended_last(tail.cursor):
+            raise ValueError(
+                "the session has items that the response may not cover: use compaction_mode='input'"
+            )
         is_complete, items = len(items := tail.items) <= limit, items[-limit:]
 
         async def replace_items(item_count: int, entries: list[Any]) -> bool:
@@ -211,6 +227,13 @@ class AgememSession(SessionABC):
         return _CompactionSnapshot(
             copy.deepcopy(items), is_complete, replace_suffix, tail_id=_TAIL_ID
         )
+
+    def _has_appended_last(self, cursor: Cursor) -> bool:
+        """Whether the history ends with this object's last input and output."""
+        if len(self._last_appends) < 2:
+            return False
+        (input_cursor, _), (output_cursor, output_count) = self._last_appends
+        return output_cursor == cursor and input_cursor.seq + output_count == cursor.seq
 
     async def _remove_expired_prefix(self, is_expired: Callable[[Any], bool]) -> None:
         expired_ids: list[str] = []

@@ -115,6 +115,13 @@ begin
     updated_seqs := array(select agemem.require_entry_seq(s.sid, k) from jsonb_array_elements(change -> 'updated') k);
     removed_seqs := array_remove(array(select agemem.find_entry_seq(s.sid, k) from jsonb_array_elements(change -> 'removed') k), null);
     kept_seq := least(last_seq, base_seq, (select min(q) - 1 from unnest(updated_seqs || removed_seqs) q));
+    -- A new summary takes the pin of the earlier ones, so that pins do not accumulate.
+    if base is not null and exists (select from unnest(ids) id where id like 'compaction-summary-%') then
+        update agemem.sessions x set pinned_seqs = array(
+            select p from unnest(x.pinned_seqs) p where agemem.find_entry_seq(s.sid, jsonb_build_object('summary', p)) is null order by p)
+         where x.sid = s.sid;
+        perform agemem.start_new_epoch(s.sid, s.seq) where s.seq > 0 and kept_seq = s.seq;
+    end if;
     rewritten_count := case when base is null or kept_seq = s.seq then cardinality(updated_seqs) else cardinality(ids) end;
     if kept_seq < s.seq then
         perform agemem.rewrite_entries(s.sid, kept_seq, last_seq, removed_seqs, updated_seqs, base_seq,

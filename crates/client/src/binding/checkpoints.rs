@@ -81,8 +81,8 @@ define_parameter_groups! {
     } => {
         Self { checkpoint: checkpoint.0, changed_channels: changed_channels.0, omitted_channels: omitted_channels.0, transcripts: transcripts.into_groups() }
     };
-    ChangeOptions { is_deferred: Option<bool>, run_epoch: Option<u64>, run_checkpoint_id: Option<String>, segment_bytes: Option<usize> } => {
-        Self { is_deferred: is_deferred.unwrap_or(false), run_epoch: run_epoch.unwrap_or(0), run_checkpoint_id, segment_bytes }
+    ChangeOptions { is_deferred: Option<bool>, run_epoch: Option<u64>, segment_bytes: Option<usize> } => {
+        Self { is_deferred: is_deferred.unwrap_or(false), run_epoch: run_epoch.unwrap_or(0), segment_bytes }
     };
     CheckpointRange { namespace: Option<String>, id: Option<String>, before: Option<String> } => Self { namespace, id, before, after: None };
 }

@@ -1,9 +1,9 @@
 //! Appending to a log. The concurrent changes of a thread share a transaction.
 
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
-use agemem_core::checkpoint::{Change, LogError, RecordWriter, build_segment};
+use agemem_core::checkpoint::{Change, Checkpoint, LogError, RecordWriter, build_segment};
 use futures_util::future::select_all;
 use tokio_util::sync::CancellationToken;
 
@@ -23,13 +23,17 @@ const SEGMENT_GROWTH_FACTOR: usize = 4;
 pub struct ChangeOptions {
     /// Whether a checkpoint usually follows within milliseconds.
     pub is_deferred: bool,
-    /// The epoch that a run has seen, or 0. After an erasure, its change fails with
-    /// [`Error::HistoryGone`].
+    /// The first epoch that a run has seen, or 0. Its change fails with [`Error::HistoryGone`] if the
+    /// thread was erased since, or the root checkpoint that it continues was removed.
     pub run_epoch: u64,
-    /// The root checkpoint that the run continues. A removal that keeps it does not end the run.
-    pub run_checkpoint_id: Option<String>,
     /// Starts a segment at this size, whatever the size of the state.
     pub segment_bytes: Option<usize>,
+}
+
+impl ChangeOptions {
+    fn has_other_epoch(&self, loaded: &LoadedIndex) -> bool {
+        ![0, loaded.cursor.position().epoch].contains(&self.run_epoch)
+    }
 }
 
 /// The result of a change.
@@ -92,11 +96,11 @@ fn build_batch(
                 BatchFailure::Refused(index, Box::new(Err(convert_error(error, &loaded.cursor))))
             }
         };
-        if ![0, loaded.cursor.position().epoch].contains(&options.run_epoch)
-            && !loaded
-                .index
-                .has_checkpoint("", options.run_checkpoint_id.as_deref())
-                .map_err(convert_failure)?
+        if let Change::Checkpoint(new) = change
+            && let Checkpoint { namespace, parent_id: Some(parent_id), .. } = &new.checkpoint
+            && namespace.is_empty()
+            && options.has_other_epoch(loaded)
+            && !loaded.index.has_checkpoint("", Some(parent_id)).map_err(convert_failure)?
         {
             return Err(BatchFailure::Refused(index, Box::new(Err(Error::HistoryGone))));
         }
@@ -174,6 +178,28 @@ impl CheckpointLog {
     ) -> Result<()> {
         let mut is_current = false;
         while !batch.is_empty() {
+            if let Some(loaded) = slot
+                && batch.iter().any(|pending| pending.options.has_other_epoch(loaded))
+            {
+                // Epochs are times, and a rewrite keeps the time at which the session was created.
+                let created_at = self
+                    .session
+                    .get_shared()
+                    .store
+                    .read_creation_time(&self.session.target)
+                    .await?;
+                let is_erased = |pending: &mut Arc<PendingChange>| {
+                    let run_time = UNIX_EPOCH + Duration::from_micros(pending.options.run_epoch);
+                    pending.options.run_epoch > 0
+                        && created_at.is_none_or(|created_at| created_at > run_time)
+                };
+                batch
+                    .extract_if(.., is_erased)
+                    .for_each(|pending| pending.set_result(Err(Error::HistoryGone)));
+                if batch.is_empty() {
+                    break;
+                }
+            }
             match slot.as_ref().map(|loaded| build_batch(loaded, batch)) {
                 Some(Ok((entries, added_counts))) => {
                     batch.truncate(added_counts.len());

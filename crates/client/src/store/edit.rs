@@ -1,5 +1,7 @@
 //! Writes that combine changes of entries and rows, in one session or several.
 
+use std::time::SystemTime;
+
 use bytes::Bytes;
 use serde_json::json;
 
@@ -83,6 +85,17 @@ impl Store {
             .run_read(&session.scope, "select * from agemem.read_entry($1, $5, $2, $6)", params)
             .await?;
         rows.first().map(decode_stored_entry).transpose()
+    }
+
+    /// When the session was created, unless it has no entries.
+    pub(crate) async fn read_creation_time(
+        &self,
+        session: &SessionRef,
+    ) -> Result<Option<SystemTime>> {
+        const SQL: &str = "select coalesce(x.created_at, 'epoch') from agemem.open_session($1, $5, $2, null) s, \
+            agemem.sessions x where x.sid = s.sid and x.seq > 0";
+        let rows = self.run_read(&session.scope, SQL, params![&*session.key.id => TEXT]).await?;
+        Ok(rows.first().map(|row| row.get(0)))
     }
 
     pub(crate) async fn read_cursor_and_row(

@@ -29,7 +29,7 @@ pub enum Change {
     Checkpoint(Box<NewCheckpoint>),
     /// The writes of a task, for the checkpoint with this namespace and id.
     Writes(Key, Vec<Write>),
-    /// Checkpoints of another saver, parents first. Of one that is stored, it adds missing writes.
+    /// Checkpoints of another saver, oldest first. Of one that is stored, it adds missing writes.
     Import(Vec<Checkpoint>),
     /// A whole transcript of another saver, in this namespace.
     ImportTranscript(String, TranscriptWrite),
@@ -78,7 +78,16 @@ impl RecordWriter<'_> {
             Change::Checkpoint(new) => self.put_checkpoint(new),
             Change::Writes(key, writes) => self.put_writes(key, writes).map(|()| 0),
             Change::Import(checkpoints) => {
-                checkpoints.iter().map(|checkpoint| self.import_checkpoint(checkpoint)).sum()
+                let mut previous_keys = FxHashMap::default();
+                checkpoints
+                    .iter()
+                    .map(|checkpoint| {
+                        self.import_checkpoint(
+                            checkpoint,
+                            previous_keys.entry(&checkpoint.namespace).or_default(),
+                        )
+                    })
+                    .sum()
             }
             Change::ImportTranscript(namespace, write) => {
                 self.import_transcript(namespace, write).map(|()| 0)
@@ -91,11 +100,22 @@ impl RecordWriter<'_> {
         self.add_writes(key, &writes, |writer, value| writer.define_node(value, None))
     }
 
-    fn import_checkpoint(&mut self, checkpoint: &Checkpoint) -> Result<usize> {
+    /// `previous_key` is the sort key of the one before it in its namespace, which it must follow.
+    fn import_checkpoint(
+        &mut self,
+        checkpoint: &Checkpoint,
+        previous_key: &mut String,
+    ) -> Result<usize> {
         let key = to_key(&checkpoint.namespace, &checkpoint.id);
-        let is_new = !self.index.has_checkpoint(&key.0, Some(&key.1))?;
-        if is_new {
+        let stored = self.index.find_checkpoint(&key.0, Some(&key.1))?;
+        if let Some(stored) = stored {
+            *previous_key = stored.get_sort_key().into();
+        } else {
             let mut record = build_record(checkpoint);
+            let parent = self.index.find_checkpoint(&key.0, checkpoint.parent_id.as_deref())?;
+            let lower_key = parent.map_or("", IndexedCheckpoint::get_sort_key).max(previous_key);
+            record.sort_key = (*checkpoint.id < *lower_key).then(|| get_next_sort_key(lower_key));
+            *previous_key = record.sort_key.clone().unwrap_or_else(|| checkpoint.id.clone());
             for (channel, node) in &checkpoint.values {
                 record.values.push((channel.clone(), self.define_node(node, None)?));
             }
@@ -104,7 +124,7 @@ impl RecordWriter<'_> {
         if checkpoint.writes.len() > self.index.select_writes(&key, |_| true).len() {
             self.put_writes(&key, &checkpoint.writes)?;
         }
-        Ok(is_new.into())
+        Ok(stored.is_none().into())
     }
 
     fn put_checkpoint(&mut self, new: &NewCheckpoint) -> Result<usize> {

@@ -182,7 +182,7 @@ impl RecordWriter<'_> {
             false => index.transcripts.get(&key),
         };
         let is_same_fork = stored.is_none_or(|stored| fork.is_none() || *fork == stored.fork);
-        write.ensure_valid(is_same_fork, format_args!("it was not forked at {fork:?}"))?;
+        write.ensure_valid(is_same_fork, format_args!("it was forked at another point"))?;
 
         if !has_new_version {
             write.ensure_valid(
@@ -211,11 +211,16 @@ impl RecordWriter<'_> {
         let mut items = None;
         if let Some((source_id, _)) = fork {
             let is_included = get_parent_head(source_id) >= Some(*base);
-            write
-                .ensure_valid(is_included, format_args!("the parent does not include {fork:?}"))?;
+            write.ensure_valid(
+                is_included,
+                format_args!("the parent does not include seq={base} of transcript {source_id}"),
+            )?;
             let source = index.find_transcript(namespace, source_id)?;
             let is_stored = source.is_some() && index.count_entries(source) >= *base;
-            write.ensure_valid(is_stored, format_args!("{fork:?} is not stored"))?;
+            write.ensure_valid(
+                is_stored,
+                format_args!("seq={base} of transcript {source_id} is not stored"),
+            )?;
             items = source.and_then(|source| source.items);
         }
         self.add_transcript(&key, TranscriptRecord { fork: fork.clone(), items }, *base, entries)

@@ -1,7 +1,6 @@
 """A handle to one session."""
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from typing_extensions import Self
 
 from .._arguments import Freshness, Level, SessionWrite
-from .._base import BaseSession, encode_optional, encode_write, list_ids
+from .._base import BaseSession, add_preconditions, encode_optional, encode_write, list_ids
 from .._errors import ConflictError
 from .._native import encode_entries, encode_json
 from .._results import Cursor, Page, Row, Snapshot, StoredEntry, Tail, Window
@@ -192,27 +191,30 @@ class AsyncSession(BaseSession):
         return await run_call(self._handle, "snapshot", limit=limit)
 
     async def modify(
-        self, build_write: Callable[[Snapshot], SessionWrite | None], *, limit: int | None = None
+        self,
+        build_write: Callable[[Snapshot], SessionWrite | None],
+        *,
+        limit: int | None = None,
+        read_all_after: tuple[type[Exception], ...] = (),
     ) -> Snapshot:
         """Applies the write that `build_write` derives from a snapshot, and returns that snapshot.
 
-        If another writer changes the entries or the row first, it starts again.
+        If another writer changes the entries or the row first, it starts again. After an error of
+        `read_all_after`, it starts again without the `limit`.
         """
-        async with get_session_lock(self.id):
+        async with get_session_lock(self._client, self.id):
             while True:
                 snapshot = await self.snapshot(limit)
-                write, row_version = (
-                    build_write(snapshot),
-                    snapshot.row.version if snapshot.row else 0,
-                )
-                with contextlib.suppress(ConflictError):
-                    if write is not None:
-                        await self.write(
-                            dataclasses.replace(
-                                write, expected=snapshot.cursor, expected_row_version=row_version
-                            )
-                        )
-                    return snapshot
+                try:
+                    write = build_write(snapshot)
+                    with contextlib.suppress(ConflictError):
+                        if write is not None:
+                            await self.write(add_preconditions(write, snapshot))
+                        return snapshot
+                except read_all_after:
+                    if limit is None:
+                        raise
+                    limit = None
 
     async def fork(self, new_id: str, *, at: str | None = None) -> Self:
         """Creates a session with this one's owner, row, and history at the cursor `at` or now.

@@ -109,7 +109,7 @@ class Operations:
             # The run writes only at its end, and must then find out whether the thread was erased.
             position = (await resolve_result(log.put_writes(namespace=namespace, id=""))).position
         codec = self._get_codec(log, find_run(config, thread_id) if namespace else None, position)
-        start_run(config, thread_id, codec, position.cursor.epoch, stored and stored.id)
+        start_run(config, thread_id, codec, position.cursor.epoch)
         result = stored and _records.decode_tuple(
             codec, self._get_thread_config(config, thread_id), stored
         )
@@ -190,7 +190,10 @@ class Operations:
             try:
                 return await resolve_result(
                     log.put_checkpoint(
-                        checkpoint=record, **fields, **run.get_guard(), segment_bytes=SEGMENT_BYTES
+                        checkpoint=record,
+                        **fields,
+                        run_epoch=run.epoch,
+                        segment_bytes=SEGMENT_BYTES,
                     )
                 )
             except ConflictError as error:
@@ -199,9 +202,7 @@ class Operations:
         outcome = await put_channels(list(new_versions))
         if outcome.missing_channels:
             outcome = await put_channels(list(values))
-        run.epoch = outcome.position.cursor.epoch
-        if not namespace:
-            run.checkpoint_id = checkpoint["id"]
+        run.epoch = run.epoch or outcome.position.cursor.epoch
         self._cache_codec(log, codec, outcome.position)
         return _records.create_config(
             self._get_thread_config(config, thread_id), namespace, checkpoint["id"]
@@ -237,7 +238,7 @@ class Operations:
                     id=checkpoint_id,
                     writes=encoded,
                     is_deferred=is_deferred,
-                    **run.get_guard(),
+                    run_epoch=run.epoch,
                 )
             )
             self._cache_codec(log, codec, outcome.position)
@@ -332,11 +333,8 @@ class Operations:
         if latest := (await resolve_result(log.get_checkpoint("", None)))[0]:
             _records.decode_tuple(codec, {}, latest)
         sources = iterate_results(list_tuples({"configurable": {"thread_id": thread_id}}))
-        # Parents come first, so an interrupted import leaves a valid earlier state of the thread.
-        records = sorted(
-            [_records.encode_tuple(codec, source) async for source in sources],
-            key=lambda record: record["id"],
-        )
+        # The oldest come first, so an interrupted import leaves a valid earlier state of the thread.
+        records = [_records.encode_tuple(codec, source) async for source in sources][::-1]
         for record in records:
             for _, node in record["values"]:
                 if type(node) is tuple and node[0] == "pointer":

@@ -46,12 +46,9 @@ class RunState:
     # The object that identifies the run. Holding it keeps its id unique.
     control: object = None
     codec: Codec | None = None
+    # The first that it has seen. It holds its state in memory, and must not store that after an
+    # erasure.
     epoch: int = 0
-    checkpoint_id: str | None = None
-
-    def get_guard(self) -> dict[str, Any]:
-        """Keeps a run, which holds its state in memory, from storing that after an erasure."""
-        return {"run_epoch": self.epoch, "run_checkpoint_id": self.checkpoint_id}
 
 
 _runs: "weakref.WeakValueDictionary[tuple[int, str], RunState]" = weakref.WeakValueDictionary()
@@ -62,12 +59,10 @@ def _list_run_ids(config: RunnableConfig) -> list[str]:
     return list({str(id) for source in sources if (id := source.get("run_id")) is not None})
 
 
-def start_run(
-    config: RunnableConfig, thread_id: object, codec: Codec, epoch: int, checkpoint_id: str | None
-) -> None:
+def start_run(config: RunnableConfig, thread_id: object, codec: Codec, epoch: int) -> None:
     """Records what the root graph of a run has loaded. Its config holds that record."""
     if (runtime := get_runtime(config)) and not config["configurable"].get("checkpoint_ns"):
-        run = RunState(_list_run_ids(config), runtime.control, codec, epoch, checkpoint_id)
+        run = RunState(_list_run_ids(config), runtime.control, codec, epoch)
         config["configurable"][RUN_STATE_KEY] = _runs[id(runtime.control), str(thread_id)] = run
 
 
