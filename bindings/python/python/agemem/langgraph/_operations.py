@@ -333,7 +333,7 @@ class Operations:
         if latest := (await resolve_result(log.get_checkpoint("", None)))[0]:
             _records.decode_tuple(codec, {}, latest)
         sources = iterate_results(list_tuples({"configurable": {"thread_id": thread_id}}))
-        # The oldest come first, so an interrupted import leaves a valid earlier state of the thread.
+        # The oldest come first, so an interrupted import leaves a valid earlier state.
         records = [_records.encode_tuple(codec, source) async for source in sources][::-1]
         for record in records:
             for _, node in record["values"]:
