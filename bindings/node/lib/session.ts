@@ -157,8 +157,8 @@ export class Session<Item = unknown> {
   ): Promise<Cursor> {
     const { entries = [], ...otherOptions } = copyOptions(options);
     const { fromId } = (at ?? {}) as { fromId?: string };
-    if (Object.hasOwn(at ?? {}, "fromId")) {
-      checkOptionNames(at as object, ["fromId"]);
+    if (at instanceof Object && "fromId" in at) {
+      checkOptionNames(at, ["fromId"]);
       checkType("fromId", fromId, "string");
     }
     const required = {

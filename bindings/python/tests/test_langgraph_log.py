@@ -134,6 +134,7 @@ def test_limited_listing_reads_only_the_segments_and_threads_that_it_returns(
     assert list(saver.list(None)) == expected
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_exception_from_a_signal_handler_leaves_the_thread_intact(client, name):
     class TimeLimitError(BaseException):
         pass

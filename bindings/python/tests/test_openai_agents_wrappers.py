@@ -191,7 +191,9 @@ async def test_compaction_of_window_keeps_system_message_and_pinned_entries(clie
 @pytest.mark.parametrize("options", [{}, {"session_settings": {"limit": 24}}, {"max_entries": 48}])
 @pytest.mark.parametrize("is_automatic", [False, True])
 async def test_append_during_compaction_request_is_kept(client, compactor, options, is_automatic):
-    session = wrap_session(AgememSession("s", client, **options), compactor)
+    session = wrap_session(
+        AgememSession("s", client, **options), compactor, compaction_mode="input"
+    )
     items, late_item = await add_turns(session, 40), {"role": "user", "content": "late"}
     compactor.on_request = lambda: AgememSession("s", client).add_items([late_item])
     await (run_turn(session, "hi") if is_automatic else session.run_compaction({"force": True}))

@@ -112,14 +112,14 @@ async def _wait_for_call(call: _native.Call) -> Any:
     return call.take_result()
 
 
-# One for each event loop, client and session id, while a call holds or awaits it.
+# One for each event loop, owner and session id, while a call holds or awaits it.
 _session_locks: "weakref.WeakValueDictionary[object, asyncio.Lock]" = weakref.WeakValueDictionary()
 
 
-def get_session_lock(client: object, session_id: str) -> asyncio.Lock:
+def get_session_lock(owner: str | None, session_id: str) -> asyncio.Lock:
     """Makes the tasks of a loop change a session in the order of their calls."""
     return _session_locks.setdefault(
-        (asyncio.get_running_loop(), client, session_id), asyncio.Lock()
+        (asyncio.get_running_loop(), owner, session_id), asyncio.Lock()
     )
 
 

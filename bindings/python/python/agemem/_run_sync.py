@@ -37,7 +37,7 @@ def _wait_for_call(call: _native.Call) -> Any:
     return call.take_result()
 
 
-def get_session_lock(client: object, session_id: str) -> contextlib.nullcontext[None]:
+def get_session_lock(owner: str | None, session_id: str) -> contextlib.nullcontext[None]:
     """The calls of different threads have no order to keep."""
     return contextlib.nullcontext()
 

@@ -202,7 +202,7 @@ class AsyncSession(BaseSession):
         If another writer changes the entries or the row first, it starts again. After an error of
         `read_all_after`, it starts again without the `limit`.
         """
-        async with get_session_lock(self._client, self.id):
+        async with get_session_lock(self.owner, self.id):
             while True:
                 snapshot = await self.snapshot(limit)
                 try:

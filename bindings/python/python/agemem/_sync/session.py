@@ -203,7 +203,7 @@ class Session(BaseSession):
         If another writer changes the entries or the row first, it starts again. After an error of
         `read_all_after`, it starts again without the `limit`.
         """
-        with get_session_lock(self._client, self.id):
+        with get_session_lock(self.owner, self.id):
             while True:
                 snapshot = self.snapshot(limit)
                 try:

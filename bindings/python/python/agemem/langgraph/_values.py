@@ -94,7 +94,8 @@ class Codec:
         plaintext = _serialize(self._plain_serde, value)
         if (blob := self._by_plaintext.get(plaintext)) is not None:
             return blob
-        blob = self._encrypt_blob(plaintext)
+        # Two threads that encode one value must agree on its ciphertext.
+        blob = self._by_plaintext.setdefault(plaintext, self._encrypt_blob(plaintext))
         self._add_blob(blob, plaintext)
         # A message without an id is about to get one, and would not match.
         if not (isinstance(value, BaseMessage) and value.id is None):
