@@ -47,7 +47,7 @@ declare
     result record;
 begin
     select x.pinned_seqs, x.summary_count, coalesce(
-               (select e.chain from agemem.get_entry(x.sid, kept_seq) e), agemem.start_chain(x.tenant, x.id)) as chain
+               (select e.chain from agemem.get_entry(x.sid, $2) e), agemem.start_chain(x.tenant, x.id)) as chain
       into s from agemem.sessions x where x.sid = $1;
     -- The sort makes every deletion precede the first insertion.
     with deleted as (
@@ -74,12 +74,12 @@ begin
            bool_or(n.index > 0 or n.seq > kept_seq + 1) as has_moved_entries
       into result from numbered n;
     update agemem.sessions x
-       set pinned_seqs = x.pinned_seqs[:width_bucket(kept_seq, x.pinned_seqs)] || result.pinned_seqs,
+       set pinned_seqs = x.pinned_seqs[:width_bucket($2, x.pinned_seqs)] || result.pinned_seqs,
            summary_count = result.summary_count, counted = x.counted or result.counted is true,
            rewritten_seq = case when result.has_moved_entries then result.seq else x.rewritten_seq end
      where x.sid = $1 returning cardinality(x.pinned_seqs) as pinned_count into s;
     perform agemem.check_pinned_count(s.pinned_count) where true = any(pinned);
-    perform agemem.start_new_epoch(sid, result.seq);
+    perform agemem.start_new_epoch(sid, result.seq, unchanged_seq => kept_seq);
 end $$;
 
 -- Applies one `change` to a session. Its members are those of `SessionWrite` in src/model/write.rs.

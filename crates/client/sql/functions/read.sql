@@ -16,6 +16,8 @@ end $$;
 --   'denied'    it is not the owner's, and `head` is null
 --   'extended'  only appends followed the known cursor. If they added at most 256 entries, a row
 --               with `tokens` and `body` follows for each, until they exceed 1 MiB
+--   'edited'    one rewrite followed that kept as many entries as `tokens` says. The entries after
+--               those follow as for 'extended'
 --   'changed'   otherwise
 create function agemem.read_heads(tenants text[], ids text[], owners text[], known_cursors text[])
 returns table (request_index integer, status text, head text, stored_owner text, tokens integer, body bytea)
@@ -35,10 +37,10 @@ begin
     end if;
     for s in
         select k.index, k.id, k.known_cursor, x.sid is not null and agemem.is_other_owner(x.owner, k.owner) as is_denied,
-               x.sid, x.cursor, x.owner, x.epoch, x.seq
+               x.sid, x.cursor, x.owner, x.epoch, x.seq, x.previous_epoch, x.previous_chain, x.unchanged_count
           from (select generate_series(0, cardinality(ids) - 1), unnest(tenants), unnest(ids), unnest(owners), unnest(known_cursors))
                k(index, tenant, id, owner, known_cursor)
-          left join lateral (select y.sid, y.cursor, y.owner, y.epoch, y.seq from agemem.sessions y
+          left join lateral (select y.sid, y.cursor, y.owner, y.epoch, y.seq, y.previous_epoch, y.previous_chain, y.unchanged_count from agemem.sessions y
                               where y.tenant = k.tenant and y.id = k.id limit 1) x on true
          where (x.cursor = k.known_cursor) is not true or agemem.is_other_owner(x.owner, k.owner)
     loop
@@ -53,9 +55,16 @@ begin
         known_seq := case when agemem.get_cursor_epoch(s.known_cursor) = s.epoch
                           then agemem.resolve_cursor_seq(s.sid, s.known_cursor) end;
         status := case when known_seq is null then 'changed' else 'extended' end;
+        if s.unchanged_count > 0 and agemem.get_cursor_epoch(s.known_cursor) = s.previous_epoch then
+            known_seq := case when s.known_cursor::json ->> 'chain' = encode(s.previous_chain, 'hex') then s.unchanged_count
+                              when (s.known_cursor::json ->> 'seq')::bigint <= s.unchanged_count then agemem.resolve_cursor_seq(s.sid, s.known_cursor) end;
+            status := case when known_seq is null then status else 'edited' end;
+            tokens := known_seq;
+        end if;
         head := coalesce(s.cursor, agemem.make_cursor(s.id, 0));
         stored_owner := s.owner;
         return next;
+        tokens := null;
         if s.seq - known_seq <= 256 then
             status := null;
             head := null;

@@ -11,15 +11,16 @@ begin
 end $$;
 
 -- Increases the epoch of a locked session whose history now ends at `last_seq`, records its purge,
--- and returns its new cursor.
-create function agemem.start_new_epoch(sid bigint, last_seq bigint, is_erasure boolean = false) returns text language plpgsql
-set enable_seqscan = off as $$
+-- and returns its new cursor. `unchanged_seq` lets readers keep that many of their cached entries.
+create function agemem.start_new_epoch(sid bigint, last_seq bigint, is_erasure boolean = false, unchanged_seq bigint = null)
+returns text language plpgsql set enable_seqscan = off as $$
 declare
     s record;
     new_cursor text;
 begin
     update agemem.sessions x
        set epoch = agemem.next_version(x.epoch), seq = last_seq, counted = x.counted and last_seq > 0, updated_at = now(),
+           previous_epoch = x.epoch, previous_chain = case when unchanged_seq > 0 then x.chain end, unchanged_count = unchanged_seq,
            pinned_seqs = x.pinned_seqs[:width_bucket(last_seq, x.pinned_seqs)], summary_count = least(x.summary_count, last_seq),
            rewritten_seq = least(x.rewritten_seq, last_seq), erased_at = case when is_erasure then clock_timestamp() else x.erased_at end,
            chain = coalesce((select e.chain from agemem.get_entry(x.sid, last_seq) e),
@@ -64,7 +65,7 @@ begin
         delete from agemem.entries e
          where e.ctid = (select x.ctid from agemem.entries x where x.sid = s.sid order by x.seq desc limit 1)
         returning e.body into body;
-        cursor := agemem.start_new_epoch(s.sid, s.seq - 1);
+        cursor := agemem.start_new_epoch(s.sid, s.seq - 1, unchanged_seq => s.seq - 1);
         return next;
     end if;
 end $$;
@@ -99,7 +100,7 @@ begin
     end if;
     if kept_seq < s.seq then
         delete from agemem.entries e where e.sid = s.sid and e.seq > kept_seq;
-        new_cursor := agemem.start_new_epoch(s.sid, kept_seq);
+        new_cursor := agemem.start_new_epoch(s.sid, kept_seq, unchanged_seq => kept_seq);
     end if;
     if cardinality(bodies) > 0 then
         new_cursor := (agemem.append_entries(

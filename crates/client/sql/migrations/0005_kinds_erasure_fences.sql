@@ -5,7 +5,11 @@ update agemem.schema_info set min_client_version = 300;
 alter table agemem.sessions
     add kind text collate "C" not null default '',
     -- When this id was last cleared or erased. A write that was sent earlier is refused.
-    add erased_at timestamptz;
+    add erased_at timestamptz,
+    -- The epoch and the chain before the last rewrite, and how many leading entries that has kept.
+    add previous_epoch bigint,
+    add previous_chain bytea,
+    add unchanged_count bigint;
 alter table agemem.memories add kind text collate "C" not null default '';
 
 -- A thread's entries are binary.

@@ -15,7 +15,7 @@ use crate::store::Written;
 use crate::{Budget, Client, Cursor, Error, NewEntry, Result, Row, StoredEntry, Tail};
 
 const MAX_SESSIONS_PER_WRITE: usize = 100;
-/// After a change of more entries, the caches are left for the next read to fill.
+/// After a change of more entries, the local cache is left for the next read to fill.
 const MAX_RECACHED_ENTRIES: u64 = 256;
 
 /// A session's newest entries and its row, at one instant.
@@ -237,7 +237,7 @@ impl Session {
         })
     }
 
-    /// Purges what a write has outdated, and caches the new tail if most of it is known.
+    /// Purges what a write has outdated, and keeps the new tail locally if most of it is known.
     async fn update_caches(&self, written: &Written, row: Option<Bytes>) {
         let (shared, key) = (self.get_shared(), &self.target.key);
         let Written { head, previous_cursor, kept_seq, row_version } = written;
@@ -274,9 +274,6 @@ impl Session {
             tail.entries.truncate((kept_seq + 1 - tail.get_first_seq()) as usize);
             tail.advance_to(current.cursor, changed, limit);
             shared.local.store_tail(key, &tail, limit, generation);
-            if let Some(scope) = scope {
-                shared.cache.fill_tail(key, &tail, scope, limit, None, budget).await;
-            }
         }
     }
 }

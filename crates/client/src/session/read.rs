@@ -35,6 +35,8 @@ enum Advance {
     Unchanged,
     /// The tail is now at this head, with these added entries.
     Extended(Head, Vec<EntryBody>),
+    /// The tail is now at the head, after a rewrite of its newest entries.
+    Edited,
     /// The history does not extend the tail, or has gained more entries than the read's limit.
     ReloadRequired(Head),
 }
@@ -114,6 +116,10 @@ impl<'a> TailReader<'a> {
                 Advance::ReloadRequired(current_head) => {
                     (head, self.generation) = (Some(current_head), shared.local.remove_tail(key))
                 }
+                Advance::Edited => {
+                    shared.local.store_tail(key, &tail, limit, self.generation);
+                    return Box::pin(self.add_older_entries(tail, limit)).await;
+                }
                 _ if tail.count_missing(limit) == 0 => return Ok(tail),
                 _ => return Box::pin(self.add_older_entries(tail, limit)).await,
             }
@@ -124,13 +130,15 @@ impl<'a> TailReader<'a> {
     /// Advances `tail` to the session's head.
     async fn advance_to_head(&mut self, tail: &mut Tail, limit: usize) -> Result<Advance> {
         let (shared, target) = (self.session.get_shared(), &self.session.target);
-        let (head, mut added) = match shared.store.read_head_change(target, &tail.cursor).await? {
-            HeadChange::Unchanged => return Ok(Advance::Unchanged),
-            HeadChange::Changed(head) => return Ok(Advance::ReloadRequired(head)),
-            HeadChange::Extended(head, added) => (head, added),
-        };
-        let missing_count = (head.cursor.seq() - tail.cursor.seq()) as usize - added.len();
-        if missing_count > limit {
+        let (head, kept_seq, mut added) =
+            match shared.store.read_head_change(target, &tail.cursor).await? {
+                HeadChange::Unchanged => return Ok(Advance::Unchanged),
+                HeadChange::Changed(head) => return Ok(Advance::ReloadRequired(head)),
+                HeadChange::Extended(head, added) => (head, tail.cursor.seq(), added),
+                HeadChange::Edited(head, kept_seq, added) => (head, kept_seq, added),
+            };
+        let missing_count = (head.cursor.seq() - kept_seq) as usize - added.len();
+        if missing_count > limit || kept_seq + 1 < tail.get_first_seq() {
             return Ok(Advance::ReloadRequired(head));
         } else if missing_count > 0 {
             added.extend(
@@ -138,6 +146,11 @@ impl<'a> TailReader<'a> {
                     .await?
                     .1,
             );
+        }
+        if head.cursor.position().epoch != tail.cursor.position().epoch {
+            tail.entries.truncate((kept_seq + 1 - tail.get_first_seq()) as usize);
+            tail.advance_to(head.cursor, added, limit);
+            return Ok(Advance::Edited);
         }
         shared.local.extend_tail(&target.key, tail.cursor.as_str(), &head.cursor, || added.clone());
         tail.advance_to(head.cursor.clone(), added.clone(), limit);
@@ -203,7 +216,7 @@ impl<'a> TailReader<'a> {
                         )
                         .await;
                 }
-                Advance::Unchanged => {}
+                Advance::Unchanged | Advance::Edited => {}
                 Advance::ReloadRequired(_) => return self.read_from_postgres(None, limit).await,
             }
         } else {

@@ -28,6 +28,8 @@ pub(crate) enum HeadChange {
     Unchanged,
     /// Only appends followed. It holds the first of their entries, and all if they are few.
     Extended(Head, Vec<EntryBody>),
+    /// A rewrite has kept this many entries. It holds the next ones as `Extended` does.
+    Edited(Head, u64, Vec<EntryBody>),
     Changed(Head),
 }
 
@@ -84,13 +86,19 @@ impl BatchRequest for HeadRequest {
                 (Some("extended"), Some(head), change) => {
                     *change = Ok(HeadChange::Extended(head, Vec::new()))
                 }
+                (Some("edited"), Some(head), change) => {
+                    *change =
+                        Ok(HeadChange::Edited(head, record.read_field::<i32>() as u64, Vec::new()))
+                }
                 // A session that does not exist has no row to compare the cursor with.
                 (_, Some(head), _)
                     if requests[index].known_cursor.as_ref() == Some(&head.cursor) => {}
                 (_, Some(head), change) => *change = Ok(HeadChange::Changed(head)),
-                (None, None, Ok(HeadChange::Extended(_, entries))) => {
-                    entries.push(decode_entry(&mut record))
-                }
+                (
+                    None,
+                    None,
+                    Ok(HeadChange::Extended(_, entries) | HeadChange::Edited(.., entries)),
+                ) => entries.push(decode_entry(&mut record)),
                 (_, None, change) => {
                     *change = Err(Error::from_owner_mismatch(ids[index], owners[index]));
                 }
@@ -143,7 +151,9 @@ impl Store {
             .submit_request(HeadRequest { session: session.clone(), known_cursor: None })
             .await??
         {
-            HeadChange::Changed(head) | HeadChange::Extended(head, _) => Ok(head),
+            HeadChange::Changed(head)
+            | HeadChange::Extended(head, _)
+            | HeadChange::Edited(head, ..) => Ok(head),
             HeadChange::Unchanged => Err(Error::Internal("a session has no head".into())),
         }
     }

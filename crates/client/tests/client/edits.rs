@@ -1,14 +1,12 @@
 //! Entries by id, and writes that combine changes.
 
-use agemem_client::Level::{Cached, Strict};
+use agemem_client::Level::Strict;
 use agemem_client::{
     AppendOptions, Budget, EntryKey, Error, NewEntry, PageRange, SessionWrite, Truncation,
 };
 use futures_util::future::try_join_all;
 
-use crate::{
-    Stores, connect_to_new_database, decode_entries, flush_writes, open_session, read_history,
-};
+use crate::{Stores, connect_to_new_database, decode_entries, open_session, read_history};
 
 #[tokio::test]
 async fn random_writes_match_a_list_and_keep_the_chain() {
@@ -79,23 +77,23 @@ async fn random_writes_match_a_list_and_keep_the_chain() {
 }
 
 #[tokio::test]
-async fn update_of_a_newest_entry_keeps_both_caches_filled() {
+async fn update_of_a_newest_entry_keeps_the_local_cache_of_every_client() {
     let stores = Stores::new();
-    let (client, other_client) = (stores.connect_client().await, stores.connect_client().await);
-    let session = open_session(&client);
-    session
+    let clients = [stores.connect_client().await, stores.connect_without_redis().await];
+    let (sessions, mut first_entries) = (clients.each_ref().map(open_session), Vec::new());
+    sessions[0]
         .append((0..500).map(|index| NewEntry::new("1").with_id(index.to_string())))
         .await
         .unwrap();
-    let before = session.tail(usize::MAX, Strict).await.unwrap();
-    session.update_entry("498", "2").await.unwrap();
-    let after = session.tail(usize::MAX, Strict).await.unwrap();
-    assert_eq!(decode_entries(&after.entries[497..]), ["1", "2", "1"]);
-    assert!(after.entries[0].is_clone_of(&before.entries[0]));
-    assert_eq!((client.stats().tails_from_local, client.stats().tails_from_database), (1, 1));
-    flush_writes(&client).await;
-    assert_eq!(open_session(&other_client).tail(usize::MAX, Cached).await.unwrap(), after);
-    assert_eq!(other_client.stats().tails_from_cache, 1);
+    for session in &sessions {
+        first_entries.push(session.tail(usize::MAX, Strict).await.unwrap().entries.remove(0));
+    }
+    sessions[0].update_entry("498", "2").await.unwrap();
+    for (session, first_entry) in sessions.iter().zip(first_entries) {
+        let entries = session.tail(usize::MAX, Strict).await.unwrap().entries;
+        assert_eq!(decode_entries(&entries[497..]), ["1", "2", "1"]);
+        assert!(entries[0].is_clone_of(&first_entry));
+    }
 }
 
 #[tokio::test]
