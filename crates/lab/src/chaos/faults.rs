@@ -27,7 +27,7 @@ const WRITE_STATEMENTS: [&str; 10] = [
     "agemem.append_entries",
     "agemem.append_entries",
     "agemem.pop",
-    "agemem.truncate",
+    "agemem.write_sessions",
     "agemem.replace",
     "agemem.set_row",
     "agemem.write_memories",
