@@ -51,7 +51,8 @@ async fn export_sample(client: &Client, path: &Path) {
 /// Every column of `ada`'s rows in a tenant, except keys, versions and hashes.
 fn dump_owner(database_url: &str, tenant: &str) -> String {
     let query = format!(
-        "select to_jsonb(s) - '{{sid,tenant,epoch,chain,cursor,row_version}}'::text[], to_jsonb(e) - 'sid' - 'chain' \
+        "select to_jsonb(s) - '{{sid,tenant,epoch,chain,cursor,row_version}}'::text[] \
+                - '{{previous_epoch,previous_chain,unchanged_count}}'::text[], to_jsonb(e) - 'sid' - 'chain' \
            from agemem.sessions s left join agemem.entries e using (sid) \
           where tenant = '{tenant}' and owner = 'ada' order by s.id, e.seq; \
          select id, content, type, importance, half_life_days, sensitive, accesses, formed_at, expires_at, metadata \
