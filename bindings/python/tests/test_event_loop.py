@@ -168,7 +168,8 @@ def test_loops_that_close_with_a_pending_call_leak_no_descriptor():
             return len(os.listdir("/proc/self/fd"))
 
         first_count = close_loops(5)
-        print(close_loops(100) - first_count)
+        print(close_loops(400) - first_count)
         """
     )
-    assert int(output) < 30
+    # The connections of cancelled calls are still closing. A leak is three for each loop.
+    assert int(output) < 400
