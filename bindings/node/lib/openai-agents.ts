@@ -145,7 +145,7 @@ export class AgememSession
 
   /**
    * With the option `compaction`, puts a summary in place of the window or the history. The SDK's
-   * wrapper decides and makes the request, on a copy. Items that are appended meanwhile stay.
+   * wrapper decides and makes the request, on a copy. Items that are appended concurrently stay.
    */
   async runCompaction(
     args?: OpenAIResponsesCompactionArgs,
